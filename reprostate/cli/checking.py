@@ -5,8 +5,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from ..errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError
-from ..run import Entry, list_snapshots
-from ..run.directory import BEST, CONFIG, LABEL, LATEST, broken_link, read_json
+from ..run import RunSnapshot, list_snapshots
+from ..run.directory.layout import BEST, CONFIG, LABEL, LATEST, broken_link, read_json
 from ..snapshot import Reader, is_snapshot
 from .keys import Keys
 from .opening import locate, opened
@@ -33,7 +33,7 @@ def is_whole(given: str, keys: Keys) -> bool:
     return all(verdicts) and not faults
 
 
-def _faults_beside_snapshots(run: str, entries: list[Entry]) -> list[str]:
+def _faults_beside_snapshots(run: str, entries: list[RunSnapshot]) -> list[str]:
     faults = [fault for name in (LATEST, BEST) if (fault := broken_link(f"{run}/{name}"))]
     for folder, name in ((run, CONFIG), *((entry.path, LABEL) for entry in entries)):
         try:

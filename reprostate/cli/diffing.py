@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from ..run import read_config
-from ..run.config import differences
-from ..run.directory import LABEL, SNAPSHOTS, read_json
+from ..run.arguments.config import differences
+from ..run.directory.layout import LABEL, SNAPSHOTS, read_json
 from ..snapshot import Reader, Tree, is_url
 from .differences import ABSENT, Comparison, Difference
 from .keys import Keys

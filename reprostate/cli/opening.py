@@ -9,7 +9,7 @@ import torch
 
 from ..errors import SnapshotNotFoundError, WrongKeyError
 from ..run import is_run, newest_snapshot
-from ..run.directory import LATEST, broken_link
+from ..run.directory.layout import LATEST, broken_link
 from ..snapshot import Reader, Stored, is_snapshot, normalise, open_snapshot
 from ..snapshot.manifest import Manifest
 from ..snapshot.store import storage_errors, store_at

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..run import RunInfo
 from ..run.trackers import flat
-from ._extras import require
+from .extras import require
 
 _ID, _NEXT_STEP = "reprostate.id", "reprostate.next_step"
 _BATCH = 900  # MLflow splits a request of over 1,000, and would send the tag with the first part

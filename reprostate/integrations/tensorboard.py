@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import UsageError
 from ..run import RunInfo
 from ..snapshot import PathLike, is_url, normalise
-from ._extras import require
+from .extras import require
 
 
 class TensorBoard:

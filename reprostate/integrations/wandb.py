@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..run import RunInfo
-from ._extras import require
+from .extras import require
 
 
 class WandB:

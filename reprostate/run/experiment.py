@@ -12,9 +12,9 @@ from ..errors import UsageError
 from ..seeds import Seed, as_seed
 from ..snapshot import PathLike
 from ..state import State
-from .config import as_config, as_names, without
-from .feeds import Feed
-from .record import recorded_seed
+from .arguments.config import as_config, as_names, without
+from .directory.record import recorded_seed
+from .loop.feeds import Feed
 from .run import Run
 
 

@@ -10,14 +10,14 @@ import torch
 from ..errors import UsageError
 from ..snapshot import PathLike, Secret, normalise
 from ..snapshot.crypto import checked_secret
-from .artifacts import save_result
-from .boundary import OUTSIDE_LOOP
-from .config import as_config, as_names
-from .feeds import feed_of
-from .metrics import checked
-from .options import Options
-from .record import local_directory
-from .retention import EarlyStopping, Keep
+from .arguments.config import as_config, as_names
+from .arguments.options import Options
+from .arguments.retention import EarlyStopping, Keep
+from .directory.artifacts import save_result
+from .directory.metrics import checked
+from .directory.record import local_directory
+from .loop.boundary import OUTSIDE_LOOP
+from .loop.feeds import feed_of
 from .start import Start
 from .trackers import Tracker, Trackers
 

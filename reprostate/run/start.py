@@ -9,16 +9,16 @@ from pathlib import Path
 from .. import ranks
 from ..errors import StorageError, warn
 from ..state import State
-from .artifacts import Probes
-from .boundary import LEAVING, Boundary
-from .directory import ABORT
-from .history import History
-from .loop import Loop
-from .metrics import Metrics
-from .mirror import Mirror
-from .options import Options
-from .record import Record, hold
-from .requests import Requests
+from .arguments.options import Options
+from .directory.artifacts import StepRecorder
+from .directory.history import History
+from .directory.layout import ABORT
+from .directory.metrics import Metrics
+from .directory.mirror import Mirror
+from .directory.record import Record, hold
+from .loop.boundary import LEAVING, Boundary
+from .loop.passes import Loop
+from .loop.requests import Requests
 from .trackers import RunInfo, Trackers
 
 
@@ -49,7 +49,7 @@ class Start:
             self.boundary = Boundary(
                 state, team, options, self.requests, self.history, self.metrics, notes, began
             )
-            self.probes = Probes(self.directory, team, options.record_batches, options.trace_steps)
+            self.probes = StepRecorder(self.directory, team, options.record_batches, options.trace_steps)
             title = options.name if options.progress and team.rank == 0 else None
             self.loop = Loop(state, self.boundary, self.probes, title)
             with team.together(), state._clock.streams.unmoved():

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from ..errors import UsageError, warn
 from ..state import State
-from .metrics import Row
+from .directory.metrics import Row
 
 
 @dataclass(frozen=True)

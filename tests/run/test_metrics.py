@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import reprostate as rs
-from reprostate.run import metrics
+from reprostate.run.directory import metrics
 from tests.run.training import Crash, count, crash, rows
 
 

@@ -6,7 +6,8 @@ import signal
 import time
 
 import reprostate as rs
-from reprostate.run import history, list_snapshots, record
+from reprostate.run import list_snapshots
+from reprostate.run.directory import history, record
 from tests.processes import Child, Died
 from tests.run.training import rows, starts, train
 

@@ -127,7 +127,8 @@ def _attach_state(watch: Any) -> None:
 
 
 def _attach_run(watch: Any) -> None:
-    from ...run import mirror, record, run
+    from ...run import run
+    from ...run.directory import mirror, record
 
     pinned = SimpleNamespace(**{**vars(secrets), "randbits": lambda bits: _RECORDED_SEED})
     record.secrets = pinned  # type: ignore[attr-defined,assignment]

@@ -7,9 +7,9 @@ import re
 import tempfile
 from typing import Any, NamedTuple
 
-from ..errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
-from ..snapshot import PathLike, Secret, is_snapshot, normalise, open_snapshot
-from ..snapshot.store import storage_errors, store_at
+from ...errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
+from ...snapshot import PathLike, Secret, is_snapshot, normalise, open_snapshot
+from ...snapshot.store import storage_errors, store_at
 
 ABORT = "abort.txt"
 BEST = "best"
@@ -25,7 +25,7 @@ STARTS = "starts"
 _MAX_SIZE = 1 << 30
 
 
-class Entry(NamedTuple):
+class RunSnapshot(NamedTuple):
     """A committed snapshot of a run. `step` is None if nothing readable tells it."""
 
     number: int
@@ -41,7 +41,7 @@ def is_run(path: PathLike) -> bool:
     return bool(start_numbers(path) or snapshot_numbers(path))
 
 
-def list_snapshots(path: PathLike, key: Secret | None = None) -> list[Entry]:
+def list_snapshots(path: PathLike, key: Secret | None = None) -> list[RunSnapshot]:
     """The committed snapshots, oldest first. They are not checked, so damaged ones are listed too."""
     path = normalise(path)
     folders = {number: snapshot_path(path, number) for number in snapshot_numbers(path)}
@@ -134,11 +134,11 @@ def _numbers(folder: str, suffix: str) -> list[int]:
     return []
 
 
-def _entry(number: int, folder: str, key: Secret | None) -> Entry:
+def _entry(number: int, folder: str, key: Secret | None) -> RunSnapshot:
     """The label needs no key and may be newer than the header, but a kill can come before it is written."""
     try:
         if label := read_json(folder, LABEL):
-            return Entry(number, folder, label["step"], label["score"], label["stopped"])
+            return RunSnapshot(number, folder, label["step"], label["score"], label["stopped"])
     except (CorruptSnapshotError, KeyError):
         warn(
             f"'{folder}/{LABEL}' is damaged, so a score that was given after a loop is lost.", RuntimeWarning
@@ -150,5 +150,5 @@ def _entry(number: int, folder: str, key: Secret | None) -> Entry:
     except StorageError:
         raise
     except ReprostateError:
-        return Entry(number, folder, None, None)
-    return Entry(number, folder, step, notes.get("score"), notes.get("stopped", False))
+        return RunSnapshot(number, folder, None, None)
+    return RunSnapshot(number, folder, step, notes.get("score"), notes.get("stopped", False))

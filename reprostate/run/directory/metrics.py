@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import UsageError, warn
-from ..snapshot.store import storage_errors, store_at
-from .directory import place_aside
+from ...errors import UsageError, warn
+from ...snapshot.store import storage_errors, store_at
+from .layout import place_aside
 
 Row = tuple[int, dict[str, dict[str, Any]]]  # a step, and its values by stream
 

@@ -5,16 +5,25 @@ import os
 import tempfile
 from typing import Any
 
-from ..errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
-from ..ranks import Team
-from ..snapshot import copy_snapshot, is_snapshot
-from ..snapshot.store import storage_errors, store_at
-from ..state import State
-from .directory import BEST, LATEST, SNAPSHOTS, Entry, broken_link, list_snapshots, place_aside, snapshot_path
+from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
+from ...ranks import Team
+from ...snapshot import copy_snapshot, is_snapshot
+from ...snapshot.store import storage_errors, store_at
+from ...state import State
+from ..arguments.options import Options
+from ..arguments.retention import ranked
+from .layout import (
+    BEST,
+    LATEST,
+    SNAPSHOTS,
+    RunSnapshot,
+    broken_link,
+    list_snapshots,
+    place_aside,
+    snapshot_path,
+)
 from .mirror import Mirror, remove_snapshots, write_label
-from .options import Options
 from .record import Record
-from .retention import ranked
 
 
 class History:
@@ -30,14 +39,14 @@ class History:
         self._state, self._team, self.directory = state, team, directory
         self._options, self._mirror, self._record = options, mirror, record
         self._latest = f"{directory}/{LATEST}"
-        self.entries: dict[int, Entry] = {}  # oldest first; a background dump adds to it
+        self.entries: dict[int, RunSnapshot] = {}  # oldest first; a background dump adds to it
 
     @property
-    def newest(self) -> Entry | None:
+    def newest(self) -> RunSnapshot | None:
         return next(reversed(self.entries.values()), None)
 
     @property
-    def best(self) -> Entry | None:
+    def best(self) -> RunSnapshot | None:
         order = ranked(self._scores(), self._options.mode) if self._options.mode else []
         return self.entries[order[0]] if order else None
 
@@ -45,7 +54,7 @@ class History:
         """Load the newest whole snapshot and return its notes, or None if there never was one."""
         with self._team.together():
             found = self._find() if self._team.rank == 0 else []
-        candidates = [Entry(*entry) for entry in self._team.broadcast(found)]
+        candidates = [RunSnapshot(*entry) for entry in self._team.broadcast(found)]
         self.entries = {entry.number: entry for entry in candidates}
         failures: list[str] = []
         for entry in reversed(candidates):
@@ -74,7 +83,7 @@ class History:
         state, options = self._state, self._options
         number = max(self.entries, default=-1) + 1
         path = snapshot_path(self.directory, number)
-        entry = Entry(number, path, state.steps_done, notes["score"], notes["stopped"])
+        entry = RunSnapshot(number, path, state.steps_done, notes["score"], notes["stopped"])
         then = None if options.reload else lambda: self.publish(entry)
         state._dump(
             path, background=options.background, key=options.key, link=options.link, notes=notes, then=then
@@ -85,7 +94,7 @@ class History:
             with state._clock.streams.unmoved():  # an object store's client may draw from `random`
                 self.publish(entry)
 
-    def publish(self, entry: Entry) -> None:
+    def publish(self, entry: RunSnapshot) -> None:
         """Label the newest snapshot, point the links, then apply the retention."""
         self.entries[entry.number] = entry
         if self._options.keep:
@@ -107,7 +116,7 @@ class History:
     def _scores(self) -> dict[int, float | None]:
         return {number: entry.score for number, entry in self.entries.items()}
 
-    def _find(self) -> list[Entry]:
+    def _find(self) -> list[RunSnapshot]:
         """Oldest first; and of two copies of a snapshot, the one to try first comes last."""
         found = list_snapshots(self.directory, self._options.key)
         if self._mirror:
@@ -120,7 +129,7 @@ class History:
             warn(f"{lost}. The run goes on from the newest whole snapshot.")
         return found
 
-    def _go_back_to(self, entry: Entry) -> None:
+    def _go_back_to(self, entry: RunSnapshot) -> None:
         """Newer snapshots are damaged. They are set aside, so that their numbers are free again."""
         newer = [number for number in self.entries if number > entry.number]
         self.entries = {number: it for number, it in self.entries.items() if number < entry.number}
@@ -137,7 +146,7 @@ class History:
         if os.path.isdir(path := snapshot_path(self.directory, number)):
             os.replace(path, place_aside(self.directory, number))
 
-    def _point_at(self, entry: Entry) -> None:
+    def _point_at(self, entry: RunSnapshot) -> None:
         write_label(entry.path, entry)
         with storage_errors("link", self._latest):
             _link(str(entry.number), self._latest)

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..errors import UsageError
-from ..ranks import Team
+from ...errors import UsageError
+from ...ranks import Team
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 

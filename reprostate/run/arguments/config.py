@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from types import ModuleType
 from typing import Any
 
-from ..errors import MismatchError, UsageError, columns
+from ...errors import MismatchError, UsageError, columns
 
 _ABSENT = "(absent)"
 

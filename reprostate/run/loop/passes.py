@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from ..errors import UsageError, warn
-from ..state import State
-from .artifacts import Probes
+from ...errors import UsageError, warn
+from ...state import State
+from ..directory.artifacts import StepRecorder
+from .bar import progress_bar
 from .boundary import AFTER_STEP, BEFORE_LOOP, Boundary
 from .feeds import END, Feed, watch
-from .progress import progress_bar
 
 _IDLE_LOOPS = 1000
 
@@ -19,7 +19,7 @@ _IDLE_LOOPS = 1000
 class Loop:
     """`title` is the progress bar's, or None for no bar."""
 
-    def __init__(self, state: State, boundary: Boundary, probes: Probes, title: str | None) -> None:
+    def __init__(self, state: State, boundary: Boundary, probes: StepRecorder, title: str | None) -> None:
         self._state, self._boundary, self._probes, self._title = state, boundary, probes, title
         # Held weakly, so that a loop which the script leaves ends its step at once.
         self._live: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()

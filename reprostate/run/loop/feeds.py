@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..data import DataLoader
-from ..errors import UsageError, warn
-from ..ranks import Team
-from ..state import State
-from .retention import require_count
+from ...data import DataLoader
+from ...errors import UsageError, warn
+from ...ranks import Team
+from ...state import State
+from ..arguments.retention import require_count
 
 END: Any = object()
 

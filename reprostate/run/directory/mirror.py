@@ -3,19 +3,19 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 
-from ..errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, UsageError, warn
-from ..snapshot import Secret, copy_snapshot, delete_snapshot, is_snapshot, is_url
-from ..snapshot.names import LOCK as DUMP_LOCK
-from ..snapshot.names import is_ours
-from ..snapshot.store import storage_errors, store_at
-from .directory import (
+from ...errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, UsageError, warn
+from ...snapshot import Secret, copy_snapshot, delete_snapshot, is_snapshot, is_url
+from ...snapshot.names import LOCK as DUMP_LOCK
+from ...snapshot.names import is_ours
+from ...snapshot.store import storage_errors, store_at
+from .layout import (
     ABORT,
     BEST,
     DAMAGED,
     LABEL,
     LOCK,
     SNAPSHOTS,
-    Entry,
+    RunSnapshot,
     list_snapshots,
     read_starts,
     snapshot_numbers,
@@ -27,7 +27,7 @@ from .directory import (
 _LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS)
 
 
-def write_label(folder: str, entry: Entry) -> None:
+def write_label(folder: str, entry: RunSnapshot) -> None:
     write_json(folder, LABEL, {"step": entry.step, "score": entry.score, "stopped": entry.stopped})
 
 
@@ -46,7 +46,7 @@ class Mirror:
             raise UsageError(f"The mirror {url!r} and the run directory {directory!r} lie one in the other.")
         self.url, self._directory = url, directory
         self._sent: dict[str, object] = {}  # each file's stamp when it was last copied
-        self._held: dict[int, Entry] = {}  # the snapshots that the mirror has
+        self._held: dict[int, RunSnapshot] = {}  # the snapshots that the mirror has
         self._is_ahead = False
 
     def fetch_record(self) -> None:
@@ -64,7 +64,7 @@ class Mirror:
                     _copy(self.url, self._directory, name)
                     self._sent[name] = store_at(self._directory).stamp(name)
 
-    def merge(self, local: list[Entry], key: Secret | None) -> list[Entry]:
+    def merge(self, local: list[RunSnapshot], key: Secret | None) -> list[RunSnapshot]:
         """The snapshots of both, oldest first. Of two copies, the local one comes last.
 
         Two machines may each have used a number, for different steps. The side that went further is right.
@@ -93,7 +93,7 @@ class Mirror:
                     _copy(self._directory, self.url, name)
                     self._sent[name] = stamp
 
-    def update(self, entries: Sequence[Entry]) -> None:
+    def update(self, entries: Sequence[RunSnapshot]) -> None:
         """Make the mirror hold these snapshots. The record goes first, since a snapshot points into it."""
         self.send_record()
         for entry in reversed(entries):

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from .. import ranks
-from ..state import State
+from ... import ranks
+from ...state import State
 
 VARIABLES = (
     *("CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "PYTORCH_CUDA_ALLOC_CONF"),

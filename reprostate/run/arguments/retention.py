@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
-from ..errors import UsageError
+from ...errors import UsageError
 
 Mode = Literal["min", "max"]
 Scores = Mapping[int, float | None]  # of the snapshots that exist, by number, oldest first

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from ..errors import UsageError
-from ..snapshot import Secret
+from ...errors import UsageError
+from ...snapshot import Secret
 from .retention import EarlyStopping, Keep, Mode, require_count
 
 

@@ -11,15 +11,16 @@ from typing import Any
 
 import filelock
 
-from .. import ranks
-from ..errors import UsageError, warn
-from ..snapshot import PathLike, is_snapshot, is_url, normalise
-from ..snapshot.names import is_ours
-from ..snapshot.store import storage_errors, store_at
-from ..state import State
+from ... import ranks
+from ...errors import UsageError, warn
+from ...snapshot import PathLike, is_snapshot, is_url, normalise
+from ...snapshot.names import is_ours
+from ...snapshot.store import storage_errors, store_at
+from ...state import State
+from ..arguments.config import check_config, differences
+from ..arguments.options import Options
 from . import provenance
-from .config import check_config, differences
-from .directory import (
+from .layout import (
     CONFIG,
     DAMAGED,
     LOCK,
@@ -34,7 +35,6 @@ from .directory import (
     write_json,
 )
 from .metrics import set_metrics_aside, streams_in
-from .options import Options
 
 _LOCK_WAIT = 1.0  # for a holder that has been killed and is not quite gone
 

@@ -5,13 +5,13 @@ import signal
 import time
 from typing import Any
 
-from ..errors import warn
-from ..ranks import Team
-from ..state import State
-from .directory import ABORT
-from .history import History
-from .metrics import Metrics
-from .options import Options
+from ...errors import warn
+from ...ranks import Team
+from ...state import State
+from ..arguments.options import Options
+from ..directory.history import History
+from ..directory.layout import ABORT
+from ..directory.metrics import Metrics
 from .requests import Requests, Verdict
 
 TIME_LIMIT_STATUS = 75  # EX_TEMPFAIL: try again

@@ -11,10 +11,10 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from ..errors import UsageError
-from ..ranks import Team
-from .config import as_config
-from .directory import write_bytes
+from ...errors import UsageError
+from ...ranks import Team
+from ..arguments.config import as_config
+from .layout import write_bytes
 
 
 def save_result(folder: Path, name: str, step: int, value: Any, suffix: str = "") -> Path:
@@ -72,7 +72,7 @@ def _tensor(value: Any) -> torch.Tensor:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-class Probes:
+class StepRecorder:
     """Records the batches of some steps and traces others. Steps in a row share one trace."""
 
     def __init__(self, directory: Path, team: Team, batches: Container[int], traced: Container[int]) -> None:

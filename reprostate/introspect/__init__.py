@@ -1,0 +1,42 @@
+"""Look into live Python objects without running their code: walk them, read them, fingerprint them."""
+
+from .authorship import adopt, is_ours, is_users_class, is_users_file
+from .contents import (
+    CONTAINERS,
+    attributes,
+    cells,
+    closure,
+    contents,
+    defaults,
+    instance_dict,
+    items,
+    named,
+    names_in,
+    slots,
+)
+from .fingerprints import SCALARS, fingerprint, is_scalar
+from .walker import Edge, Node, walk
+
+__all__ = [
+    "CONTAINERS",
+    "SCALARS",
+    "Edge",
+    "Node",
+    "adopt",
+    "attributes",
+    "cells",
+    "closure",
+    "contents",
+    "defaults",
+    "fingerprint",
+    "instance_dict",
+    "is_ours",
+    "is_scalar",
+    "is_users_class",
+    "is_users_file",
+    "items",
+    "named",
+    "names_in",
+    "slots",
+    "walk",
+]

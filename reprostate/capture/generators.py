@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..accelerator import accelerator
 from ..seeds import GENERATORS, Generator, get_state, seed_generator, set_state
 from ..snapshot import digest
 from ..snapshot.tree import Tagged, Tree
@@ -32,7 +33,7 @@ def _kind(generator: object) -> list[str]:
 def _create(kind: list[str]) -> Any:
     """None for a kind that only the script can make."""
     match kind:
-        case ["torch.Generator", device] if device == "cpu" or torch.cuda.is_available():
+        case ["torch.Generator", device] if device == "cpu" or accelerator().is_available():
             return torch.Generator(device)
         case ["random.Random"]:
             return random.Random(0)

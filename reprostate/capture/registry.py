@@ -53,12 +53,18 @@ class Plan:
 class Registry:
     def __init__(self, streams: Streams, pin_reduction: bool) -> None:
         self.objects: dict[str, Any] = {}
+        self.info: dict[Any, Any] = {}
         self._pin_reduction = pin_reduction
         self._origins = Origins(streams)
         self._settled = False  # nothing was registered or loaded since the last step
         self._just_loaded = False
         self._half_restored: set[str] = set()
         self._wrappers_checked = False
+
+    @property
+    def everything(self) -> dict[str, Any]:
+        """The registered objects and `info`, by name."""
+        return {**self.objects, INFO: self.info}
 
     def add(self, name: str, obj: Any, replace: bool) -> None:
         if not isinstance(name, str) or name in ("", INFO):
@@ -87,21 +93,21 @@ class Registry:
             if isinstance(loader, DataLoader):
                 loader._unbind()
 
-    def settle(self, info: object) -> None:
+    def settle(self) -> None:
         """Set-up is over, and training begins or goes on."""
         if not self._settled:
             self._require_whole()
-            self._note_origins(info)
+            self._note_origins()
             self._settled, self._just_loaded = True, False
 
-    def digest(self, info: object) -> dict[str, str]:
-        capture = Capture(ADAPTERS, {**self.objects, INFO: info}, Origins())
+    def digest(self) -> dict[str, str]:
+        capture = Capture(ADAPTERS, self.everything, Origins())
         return {name: digest(_tree(capture, name)) for name in self.objects}
 
-    def capture(self, header: dict[str, Tree], info: object, streams: Tree) -> Contents:
+    def capture(self, header: dict[str, Tree], streams: Tree) -> Contents:
         self._require_whole()
-        self._note_origins(info)
-        capture = Capture(ADAPTERS, {**self.objects, INFO: info}, self._origins)
+        self._note_origins()
+        capture = Capture(ADAPTERS, self.everything, self._origins)
         # In an order that no script can change, since the first to hold a shared value decides its form.
         trees = {name: _tree(capture, name) for name in sorted(capture.objects)}
         hazards = capture.hazards + self._unregistered_wrappers(capture)
@@ -115,13 +121,13 @@ class Registry:
         own = {"info": trees[INFO], "streams": streams}
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 
-    def plan(self, reader: Reader, info: object, only: list[str] | None) -> Plan:
+    def plan(self, reader: Reader, only: list[str] | None) -> Plan:
         """Find every misfit and where each tensor goes. Nothing is changed."""
         resharded = reader.world_size != world_size()
         contents = reader.contents(0 if resharded else rank())
         saved = {**contents.objects, INFO: contents.own["info"]}
-        live = {**self.objects, INFO: info}
-        self._note_origins(info)
+        live = self.everything
+        self._note_origins()
         restore = Restore(ADAPTERS, live, self._origins, resharded)
         names = sorted({*saved, *live} if only is None else {*only})
         for name in names:
@@ -162,8 +168,8 @@ class Registry:
                 _tree(capture, name)
         return {name: obj} if isinstance(obj, nn.Module) else capture.modules
 
-    def _note_origins(self, info: object) -> None:
-        self._origins.note({**self.objects, INFO: info})
+    def _note_origins(self) -> None:
+        self._origins.note(self.everything)
 
     def _require_whole(self) -> None:
         if names := self._half_restored.intersection((*self.objects, INFO)):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import sharding
+from ..accelerator import accelerator
 from ..errors import warn
 from ..ranks import world_size
 from ..snapshot.tree import Stored, Tagged, Tree
@@ -182,10 +183,10 @@ def _device(restore: Restore, stored: Stored, place: Place) -> torch.device:
     device = torch.device(stored.device)
     if device.type != "cuda":
         return device
-    if not torch.cuda.is_available():
+    if not accelerator().is_available():
         return torch.device("cpu")
-    gone = restore.resharded or (device.index or 0) >= torch.cuda.device_count()
-    return torch.device("cuda", torch.cuda.current_device()) if gone else device
+    gone = restore.resharded or (device.index or 0) >= accelerator().count()
+    return torch.device("cuda", accelerator().current_index()) if gone else device
 
 
 TENSOR = Adapter("tensor", _accepts, _capture, _plan, creates=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from ..accelerator import accelerator
 from .fetch import Fetched
 
 
@@ -25,7 +26,7 @@ def delivered(results: Iterator[Fetched], device: torch.device | None, pin: bool
 
 def current_device(device: torch.device | None) -> AbstractContextManager[Any]:
     """Make a CUDA device the current one, whose stream `Draws` seeds."""
-    return torch.cuda.device(device) if device is not None and device.type == "cuda" else nullcontext()
+    return accelerator().selected(device) if device is not None and device.type == "cuda" else nullcontext()
 
 
 def move(batch: Any, device: torch.device | None) -> Any:
@@ -35,19 +36,19 @@ def move(batch: Any, device: torch.device | None) -> Any:
 
 
 def _ahead(results: Iterator[Fetched], device: torch.device) -> Iterator[Fetched]:
-    side = torch.cuda.Stream(device)
+    side = accelerator().new_stream(device)
 
     def send(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_cpu and value.layout is torch.strided:
-            value = value.pin_memory()  # which returns a pinned tensor as it is
-            with torch.cuda.stream(side):
+            value = accelerator().pinned(value)
+            with accelerator().on_stream(side):
                 return value.to(device, non_blocking=True)
         return value  # moved on delivery: it may be in use on the caller's stream, or hide its tensors
 
     def receive(value: Any) -> Any:
         value = value.to(device)
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            value.record_stream(torch.cuda.current_stream(device))
+            value.record_stream(accelerator().current_stream(device))
         return value
 
     def start() -> Fetched | Exception | None:
@@ -61,7 +62,7 @@ def _ahead(results: Iterator[Fetched], device: torch.device) -> Iterator[Fetched
     while coming is not None:
         if isinstance(coming, Exception):
             raise coming
-        torch.cuda.current_stream(device).wait_stream(side)  # before the next copy is queued behind it
+        accelerator().current_stream(device).wait_stream(side)  # before the next copy is queued behind it
         ready = coming._replace(batch=_map(coming.batch, receive))
         coming = start()
         yield ready

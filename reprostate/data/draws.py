@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
+from ..accelerator import accelerator
 from ..seeds import GLOBAL_GENERATORS, Generator, get_state
 from ..seeds.batch import seed_for_batch, set_aside
 from .memory import fingerprint
@@ -59,8 +59,8 @@ class Draws:
 
     def generators(self) -> dict[str, Generator]:
         generators = {**GLOBAL_GENERATORS, **self.owned.generators}
-        if torch.cuda.is_initialized():
-            generators["torch.cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        if accelerator().is_started():
+            generators["torch.cuda"] = accelerator().generators()[accelerator().current_index()]
         return generators
 
     @contextmanager

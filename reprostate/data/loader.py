@@ -17,7 +17,8 @@ from torch.utils.data import (
 
 from .. import ranks
 from ..errors import MismatchError, UsageError, columns, warn
-from ..seeds import Seed, as_seed, current_seed, password
+from ..live import current_seed
+from ..seeds import Seed, as_seed, password
 from .cursor import END, Cursor, Loop
 from .indexed import Indexed
 from .sampled import Sampled

@@ -23,6 +23,7 @@ from types import (
 )
 from typing import Any
 
+from ..live import Facade, engine
 from ..seeds import GENERATORS
 
 LONG = 64  # a container with more items is taken for samples, unless a probe shows otherwise
@@ -41,7 +42,7 @@ def places(value: Any, is_worth_it: Callable[[Any], bool]) -> Places:
     """
     kind = type(value)
     if is_state(value):
-        yield from _state_places(value._live)
+        yield from _state_places()
         return
     if kind is FunctionType:
         yield from _function_places(value)
@@ -67,13 +68,13 @@ def places(value: Any, is_worth_it: Callable[[Any], bool]) -> Places:
 def is_state(value: Any) -> bool:
     """Whether this is `rs.State` or its instance, which this layer does not import."""
     kind = value if type(value) is type else type(value)
-    return (kind.__module__, kind.__name__) == ("reprostate.state", "State")
+    return issubclass(kind, Facade)
 
 
-def _state_places(state: Any) -> Places:
+def _state_places() -> Places:
     """Only its named streams: the rest is the whole run, and a path must not depend on its layout."""
-    if state is not None:
-        named = state._clock.streams._named
+    if running := engine():
+        named = running.streams.by_name
         yield named.values(), ((f".generator{key}", generator) for key, generator in named.items())
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from ..accelerator import accelerator
 from .device import delivered
 from .fetch import Fetched
 from .owned import Owned, differ
@@ -98,7 +97,7 @@ class Source(ABC):
     def _fetch(self, fetcher: Any, tasks: Iterator[Any]) -> Iterator[Fetched]:
         loader = self.loader
         if not loader.num_workers:
-            pin = loader.pin_memory and torch.cuda.is_available()
+            pin = loader.pin_memory and accelerator().is_available()
             return delivered(map(fetcher.__getitem__, tasks), loader._device, pin)
         if self.workers is None:
             on_cuda = loader._device is not None and loader._device.type == "cuda"

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import Dataset, Subset
 
 from ..errors import UsageError
-from ..seeds import Seed, as_seed, current_seed, password, seed_generator
+from ..live import current_seed
+from ..seeds import Seed, as_seed, password, seed_generator
 
 T = TypeVar("T")
 

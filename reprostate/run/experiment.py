@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+from .. import live
 from ..errors import UsageError
 from ..seeds import Seed, as_seed
 from ..snapshot import PathLike
@@ -124,9 +125,9 @@ class Experiment(ABC):
 
     def _state(self) -> State:
         """The script's own State, or a new one. That outlives `run()`, until the next experiment's."""
-        if State._live is not None and State._live is Experiment._made():
+        if live.engine() and State() is Experiment._made():
             State.reset()
-        if State._live is not None:
+        if live.engine():
             if self._seed is not None and str(self._seed) != str(State().seed):
                 raise UsageError(
                     f"The experiment has the seed {self._seed!r}, and the State that exists has "
@@ -144,16 +145,16 @@ class Experiment(ABC):
 
 class _Intervals(Feed):
     def __init__(self, experiment: Experiment) -> None:
-        super().__init__(experiment.state, None)
+        super().__init__(live.require_engine(), None)
         self._experiment, self._interval = experiment, ExitStack()
 
     @property
     def count(self) -> int:
-        return self.state.intervals_done
+        return self.engine.clock.intervals_done
 
     def begin(self) -> None:
-        if not self.state.steps_per_interval:  # such a State reseeds by itself
-            self._interval.enter_context(self.state.interval())
+        if not self.engine.clock.steps_per_interval:  # such a State reseeds by itself
+            self._interval.enter_context(self.engine.interval())
 
     def end(self, clean: bool) -> None:
         if clean:

@@ -175,7 +175,7 @@ class Run:
         if self._options.mode is None:
             raise UsageError("Nothing says which score is best. Give the Run a KeepBest or an EarlyStopping.")
         start = self._caught_up()
-        start.state.wait()
+        start.engine.wait()
         return start.history.best.path if start.history.best else None
 
     def iterate(
@@ -193,7 +193,7 @@ class Run:
             epochs: End when the loader has done this many. With neither, the loop is the rest of an epoch.
         """
         start = self._open()
-        return start.loop.over(feed_of(start.state, start.team, source, steps, epochs, start.resumed))
+        return start.loop.over(feed_of(start.engine, start.team, source, steps, epochs, start.resumed))
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, stream: str = "", **more: Any) -> None:
         """Add values to this step's row of `metrics.jsonl`, or of `metrics.<stream>.jsonl`.
@@ -236,7 +236,7 @@ class Run:
         figure a PNG; bytes and text stay as they are; the rest becomes JSON. Each rank writes its own file.
         """
         start = self._open()
-        with start.state._clock.streams.unmoved():
+        with start.engine.streams.preserved():
             return save_result(self.results, name, start.boundary.step, value, start.probes.suffix)
 
     def _begun(self) -> Start:

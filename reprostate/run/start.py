@@ -6,9 +6,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from .. import ranks
+from .. import live, ranks
 from ..errors import StorageError, warn
-from ..state import State
+from ..observers import observers
 from .arguments.options import Options
 from .directory.artifacts import StepRecorder
 from .directory.history import History
@@ -27,39 +27,41 @@ class Start:
 
     def __init__(self, options: Options, trackers: Trackers) -> None:
         began, mirror, record = time.monotonic(), None, None
-        state = self.state = State()
+        engine = self.engine = live.require_engine()
         team = self.team = ranks.team("run")
         self.requests, self._trackers, self._process = Requests(), trackers, os.getpid()
         with ExitStack() as held:
             held.enter_context(self.requests.listening())
-            with team.together(), state._clock.streams.unmoved():
-                state._clock.require_outside("load")
+            with team.together(), engine.streams.preserved():
+                engine.clock.require_outside("load")
                 directory = held.enter_context(hold(options.directory)) if team.rank == 0 else ""
                 if directory and options.mirror:
+                    for observer in observers():
+                        observer.before_writing(options.mirror, "mirrors its run to")
                     mirror = Mirror(directory, options.mirror)
                     mirror.fetch_record()
                 if directory:
                     record = Record(directory, options)
             directory = team.broadcast(directory)
             self.directory, self._record = Path(directory), record
-            self.history = History(state, team, directory, options, mirror, record)
+            self.history = History(engine, team, directory, options, mirror, record)
             notes = self.history.resume()
             self.resumed = notes is not None
             self.metrics = Metrics(directory, trackers.log) if record else None
             self.boundary = Boundary(
-                state, team, options, self.requests, self.history, self.metrics, notes, began
+                engine, team, options, self.requests, self.history, self.metrics, notes, began
             )
             self.probes = StepRecorder(self.directory, team, options.record_batches, options.trace_steps)
             title = options.name if options.progress and team.rank == 0 else None
-            self.loop = Loop(state, self.boundary, self.probes, title)
-            with team.together(), state._clock.streams.unmoved():
+            self.loop = Loop(engine, self.boundary, self.probes, title)
+            with team.together(), engine.streams.preserved():
                 if record and self.metrics:
-                    id = record.begin(state, self.boundary.step, self.resumed)
+                    id = record.begin(engine, self.boundary.step, self.resumed)
                     self.metrics.rewind((notes or {}).get("metrics", {}), self.boundary.step)
                     if mirror:
                         mirror.send_record()  # one that cannot be written to is refused now, not hours on
                     info = RunInfo(id, options.name, self.directory, record.config, self.boundary.step)
-                    trackers.start(state, info, self.metrics.since)
+                    trackers.start(engine, info, self.metrics.since)
                 if newest := self.history.newest:
                     self.history.publish(newest)  # a kill may have come between its commit and the pruning
             self._held = held.pop_all()
@@ -86,7 +88,7 @@ class Start:
     def _wind_up(self, error: BaseException | None) -> None:
         boundary = self.boundary
         try:
-            self.state.wait()
+            self.engine.wait()
         except Exception as late:
             error = late
             raise
@@ -99,7 +101,7 @@ class Start:
                 self._record.end(ended, error, boundary.logged_step, boundary.elapsed)
         try:
             if ended != "interrupted":
-                with self.state._clock.streams.unmoved():
+                with self.engine.streams.preserved():
                     self.history.update_mirror()
         except StorageError as failure:
             if error is None:
@@ -115,4 +117,4 @@ class Start:
             return "interrupted"
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return "failed"
-        return self.boundary.ended or ("left" if self.state._clock.torn else "finished")
+        return self.boundary.ended or ("left" if self.engine.clock.torn else "finished")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from ..engine import Engine
 from ..errors import UsageError, warn
-from ..state import State
 from .directory.metrics import Row
 
 
@@ -64,8 +64,8 @@ class Trackers:
         self._started: list[Tracker] = []
         self._wanted: dict[int, int] = {}  # by place in `_started`, for those that have not failed
 
-    def start(self, state: State, run: RunInfo, since: Callable[[int], list[Row]]) -> None:
-        self._streams = state._clock.streams
+    def start(self, engine: Engine, run: RunInfo, since: Callable[[int], list[Row]]) -> None:
+        self._streams = engine.streams
         for tracker in self._given:
             index = len(self._started)
             with self._guarded(tracker, index):
@@ -91,7 +91,7 @@ class Trackers:
     @contextmanager
     def _guarded(self, tracker: Tracker, index: int) -> Iterator[None]:
         try:
-            with self._streams.unmoved():
+            with self._streams.preserved():
                 yield
         except Exception as error:
             self._wanted.pop(index, None)

@@ -1,6 +1,5 @@
 """From one seed to the state of every random stream. Each derivation is part of the stored format."""
 
-from .current import current_seed, set_current_seed
 from .derive import Seed, as_seed, derive, password
 from .generators import GENERATORS, Generator, get_state, seed_generator, set_state
 from .streams import GLOBAL_GENERATORS, NUMPY, Streams
@@ -13,11 +12,9 @@ __all__ = [
     "Seed",
     "Streams",
     "as_seed",
-    "current_seed",
     "derive",
     "get_state",
     "password",
     "seed_generator",
-    "set_current_seed",
     "set_state",
 ]

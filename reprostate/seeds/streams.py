@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..accelerator import accelerator
 from ..errors import warn
 from .derive import derive_int64
 from .generators import Generator, get_state, seed_generator, set_state
@@ -24,7 +25,7 @@ NUMPY = "numpy"  # stands in the place of a device for a named NumPy stream
 
 class Streams:
     def __init__(self, password: str) -> None:
-        self._named: dict[tuple[str, str], Generator] = {}
+        self.by_name: dict[tuple[str, str], Generator] = {}
         self.seed(password)
 
     def seed(self, password: str, rank: int = 0) -> None:
@@ -32,43 +33,43 @@ class Streams:
         for salt in ("random", "numpy.random"):
             seed_generator(GLOBAL_GENERATORS[salt], password, self._salt(salt))
         torch.default_generator.manual_seed(derive_int64(password, self._salt("torch.random")))
-        self._seed_cuda()
-        for key in self._named:
+        accelerator().seed(derive_int64(password, self._salt("torch.cuda")))
+        for key in self.by_name:
             self._seed_named(*key)
 
     def named(self, name: str, device: str) -> Generator:
         """A stream begins as if it had existed when the others were last seeded."""
-        if (name, device) not in self._named:
-            self._named[name, device] = (
+        if (name, device) not in self.by_name:
+            self.by_name[name, device] = (
                 np.random.default_rng(0) if device == NUMPY else torch.Generator(device)
             )
             self._seed_named(name, device)
-        return self._named[name, device]
+        return self.by_name[name, device]
 
     def key_of(self, generator: object) -> tuple[str, str] | None:
         """The name and device of a named stream."""
-        return next((key for key, named in self._named.items() if named is generator), None)
+        return next((key for key, named in self.by_name.items() if named is generator), None)
 
     def get(self) -> dict[str, Any]:
         return {
             "seeded": (self._password, self._rank),
             "global": {salt: get_state(generator) for salt, generator in GLOBAL_GENERATORS.items()},
-            "cuda": [get_state(generator) for generator in _cuda_generators()],
-            "named": {key: get_state(generator) for key, generator in self._named.items()},
+            "cuda": [get_state(generator) for generator in accelerator().generators()],
+            "named": {key: get_state(generator) for key, generator in self.by_name.items()},
         }
 
     def set(self, saved: dict[str, Any]) -> None:
         self.seed(*saved["seeded"])  # for the streams that had not begun
         for salt, state in saved["global"].items():
             set_state(GLOBAL_GENERATORS[salt], state)
-        if saved["cuda"] and not torch.cuda.is_available():
+        if saved["cuda"] and not accelerator().is_available():
             warn("The snapshot holds CUDA streams and this machine has no CUDA, so the bits will differ.")
         elif saved["cuda"]:
-            torch.cuda.init()
-            for generator, state in zip(torch.cuda.default_generators, saved["cuda"], strict=False):
+            accelerator().start()
+            for generator, state in zip(accelerator().generators(), saved["cuda"], strict=False):
                 set_state(generator, state)
         for (name, device), state in saved["named"].items():
-            if not device.startswith("cuda") or torch.cuda.is_available():
+            if not device.startswith("cuda") or accelerator().is_available():
                 set_state(self.named(name, device), state)
 
     def states(self) -> dict[str, Any]:
@@ -80,37 +81,30 @@ class Streams:
         return [name for name, state in states.items() if not _equal(state, now[name])]
 
     @contextmanager
-    def unmoved(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """Undo what the block draws. Other streams are not set, since that would disturb cuDNN's dropout."""
-        states, known = self.states(), set(self._named)
+        states, known = self.states(), set(self.by_name)
         try:
             yield
         finally:
             for name in self.moved(states):
                 set_state(self._generators()[name], states[name])
-            for key in self._named.keys() - known:
+            for key in self.by_name.keys() - known:
                 self._seed_named(*key)
 
     def _generators(self) -> dict[str, Generator]:
-        cuda = {f"torch.cuda:{index}": generator for index, generator in enumerate(_cuda_generators())}
-        named = {f"the {device} stream {name!r}": it for (name, device), it in self._named.items()}
+        cuda = {
+            f"torch.cuda:{index}": generator for index, generator in enumerate(accelerator().generators())
+        }
+        named = {f"the {device} stream {name!r}": it for (name, device), it in self.by_name.items()}
         return GLOBAL_GENERATORS | cuda | named
 
     def _salt(self, stream: str) -> str:
         return f"{stream} Rank: {self._rank}" if self._rank else stream
 
-    def _seed_cuda(self) -> None:
-        if torch.backends.cuda.is_built():  # torch defers this until CUDA starts
-            torch.cuda.manual_seed_all(derive_int64(self._password, self._salt("torch.cuda")))
-
     def _seed_named(self, name: str, device: str) -> None:
         stream = {NUMPY: "numpy.random", "cpu": "torch.random"}.get(device, "torch.cuda")
-        seed_generator(self._named[name, device], self._password, f"{self._salt(stream)} Name: {name}")
-
-
-def _cuda_generators() -> tuple[torch.Generator, ...]:
-    # Until CUDA starts, its generators are at their seed; asking them would start it.
-    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        seed_generator(self.by_name[name, device], self._password, f"{self._salt(stream)} Name: {name}")
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -5,6 +5,7 @@ import copy
 from typing import Any
 
 from ..errors import MismatchError, SnapshotNotFoundError
+from ..observers import observers
 from ..ranks import Team
 from .catalog import stored_in
 from .crypto import Secret
@@ -29,6 +30,8 @@ class Snapshot:
 
     def __init__(self, path: PathLike, key: Secret | None = None) -> None:
         self._reader = open_reader(path, key, None, Team())
+        for observer in observers():
+            observer.snapshot_opened()
 
     def __repr__(self) -> str:
         return f"Snapshot({self._reader.path!r})"

@@ -53,6 +53,5 @@ def _run(script: Callable[[str], object], directory: str, variables: Mapping[str
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     State.reset()
     disown_unrelated_modules()
-    for name in ("reprostate.state", "reprostate.run"):
-        hooks.attach(importlib.import_module(name))
+    hooks.attach()
     script(directory)

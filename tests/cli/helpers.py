@@ -41,7 +41,7 @@ def set_up(seed=0):
     state.register("ema", rs.EMA(model, 0.9))
     state.register("train", rs.DataLoader(torch.randn(20, 4), batch_size=4, shuffle=True))
     state.info["losses"] = []
-    return state, dict(state._registry.objects)
+    return state, dict(state._engine.registry.objects)
 
 
 def learn(objects, batch):

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import reprostate as rs
+from reprostate.engine import Engine
 from reprostate.run.directory import metrics
 from tests.run.training import Crash, count, crash, rows
 
@@ -107,7 +108,7 @@ def test_rows_reach_the_file_between_snapshots(tmp_path, monkeypatch):
 
 
 def test_rows_are_durable_before_the_snapshot_that_counts_on_them(tmp_path, monkeypatch):
-    synced, fsync, dump = {}, os.fsync, rs.State._dump
+    synced, fsync, dump = {}, os.fsync, Engine.dump
 
     def checked_dump(*args, **kwargs):
         status = os.stat(tmp_path / "metrics.jsonl")
@@ -117,7 +118,7 @@ def test_rows_are_durable_before_the_snapshot_that_counts_on_them(tmp_path, monk
     monkeypatch.setattr(
         os, "fsync", lambda fd: (fsync(fd), synced.update({os.fstat(fd).st_ino: os.fstat(fd).st_size}))
     )
-    monkeypatch.setattr(rs.State, "_dump", checked_dump)
+    monkeypatch.setattr(Engine, "dump", checked_dump)
     count(tmp_path, 4, logging(), every_steps=2)
 
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import reprostate as rs
-from reprostate.determinism import environment
+from reprostate.engine import Engine
+from reprostate.engine.determinism import environment
 from tests.processes import Child, Died, in_child
 from tests.run.training import count, kill, starts
 
@@ -75,7 +76,7 @@ def test_a_resume_with_another_thread_count_or_torch_warns(tmp_path, monkeypatch
 
 def test_a_resume_on_another_device_type_warns(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rs.State, "_environment", lambda self: environment("cuda"))
+        patch.setattr(Engine, "environment", lambda self: environment("cuda"))
         count(tmp_path, 1)
     with pytest.warns(rs.InexactResumeWarning, match="device type cuda, now cpu"):
         count(tmp_path, 2)

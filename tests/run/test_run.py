@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import reprostate as rs
+from reprostate.engine import Engine
 from tests.processes import Died, in_child
 from tests.run.training import Crash, count, crash, kill, learn, rows, set_up, snapshots, starts, train
 
@@ -24,10 +25,10 @@ def test_the_same_call_starts_resumes_and_finds_finished(tmp_path, options):
 
 def test_a_resume_differs_when_the_streams_are_left_out(tmp_path):
     def forgetful():
-        rs.State._load = lambda self, *args, load=rs.State._load, **kwargs: (
+        Engine.load = lambda self, *args, load=Engine.load, **kwargs: (
             load(self, *args, **kwargs),
             torch.manual_seed(0),
-            setattr(self._clock, "loaded", None),
+            setattr(self.clock, "loaded", None),
         )[0]
         return train(tmp_path / "run")
 
@@ -194,7 +195,7 @@ def test_reload_loads_each_snapshot_back(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"reload": True}, {"background": True}])
 def test_a_run_finishes_when_dumps_do_nothing(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(rs.State, "_dump", lambda *args, **kwargs: None)
+    monkeypatch.setattr(Engine, "dump", lambda *args, **kwargs: None)
     taken = count(tmp_path, 5, lambda run, step: run.save(step), keep=rs.KeepBest(), **options)
     assert (taken, snapshots(tmp_path)) == ([0, 1, 2, 3, 4], {})
 

@@ -6,6 +6,7 @@ import signal
 import time
 
 import reprostate as rs
+from reprostate.engine import Engine
 from reprostate.run import list_snapshots
 from reprostate.run.directory import history, record
 from tests.processes import Child, Died
@@ -16,8 +17,8 @@ PHASES = {
     "set-up": (rs.State, "register"),
     "load": (history.History, "resume"),
     "record": (record.Record, "begin"),
-    "step": (rs.State, "_begin_step"),
-    "dump": (rs.State, "_dump"),
+    "step": (Engine, "begin_step"),
+    "dump": (Engine, "dump"),
     "prune": (history, "remove_snapshots"),
 }
 

@@ -48,7 +48,7 @@ def test_derivations_never_change():
         seen["interval"] = draws() + named_draws(state)
     with state.isolated("eval"):
         seen["isolated"] = draws() + named_draws(state)
-    state._clock.streams.seed("Seed: 7 Interval: 0", rank=1)
+    state._engine.streams.seed("Seed: 7 Interval: 0", rank=1)
     seen["rank 1"] = draws() + named_draws(state)
     assert seen == {
         "init": [2617388643, 1205212740, 1788998919, 154390921, 1838524463],

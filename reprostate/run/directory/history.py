@@ -5,11 +5,11 @@ import os
 import tempfile
 from typing import Any
 
+from ...engine import Engine
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
 from ...ranks import Team
 from ...snapshot import copy_snapshot, is_snapshot
 from ...snapshot.store import storage_errors, store_at
-from ...state import State
 from ..arguments.options import Options
 from ..arguments.retention import ranked
 from .layout import (
@@ -29,14 +29,14 @@ from .record import Record
 class History:
     def __init__(
         self,
-        state: State,
+        engine: Engine,
         team: Team,
         directory: str,
         options: Options,
         mirror: Mirror | None,
         record: Record | None,
     ) -> None:
-        self._state, self._team, self.directory = state, team, directory
+        self._engine, self._team, self.directory = engine, team, directory
         self._options, self._mirror, self._record = options, mirror, record
         self._latest = f"{directory}/{LATEST}"
         self.entries: dict[int, RunSnapshot] = {}  # oldest first; a background dump adds to it
@@ -63,14 +63,14 @@ class History:
                 with self._team.together():
                     if self._team.rank == 0 and entry.path != local:
                         copy_snapshot(entry.path, local)
-                header = self._state._load(local, key=self._options.key, reshard=self._options.reshard)
+                load = self._engine.load(local, key=self._options.key, reshard=self._options.reshard)
             except CorruptSnapshotError as error:
                 failures.append(str(error))
                 continue
             for failure in failures:
-                warn(f"{failure}\nThe run goes on from {entry.path!r}, at step {header['steps_done']}.")
-            self._go_back_to(entry._replace(path=local, step=header["steps_done"]))
-            return dict(header.get("notes", {}))
+                warn(f"{failure}\nThe run goes on from {entry.path!r}, at step {load.header['steps_done']}.")
+            self._go_back_to(entry._replace(path=local, step=load.header["steps_done"]))
+            return load.notes
         if failures:
             raise CorruptSnapshotError(
                 f"No snapshot of the run {self.directory!r} is whole. To start over, use another "
@@ -80,18 +80,18 @@ class History:
 
     def write(self, notes: dict[str, Any]) -> None:
         """Dump the next snapshot. The last one must have been waited for."""
-        state, options = self._state, self._options
+        engine, options = self._engine, self._options
         number = max(self.entries, default=-1) + 1
         path = snapshot_path(self.directory, number)
-        entry = RunSnapshot(number, path, state.steps_done, notes["score"], notes["stopped"])
+        entry = RunSnapshot(number, path, engine.clock.steps_done, notes["score"], notes["stopped"])
         then = None if options.reload else lambda: self.publish(entry)
-        state._dump(
+        engine.dump(
             path, background=options.background, key=options.key, link=options.link, notes=notes, then=then
         )
         if options.reload and self._team.broadcast(is_snapshot(path)):
-            state._load(path, key=options.key)  # before older snapshots make way for this one
-            state._clock._go_on()
-            with state._clock.streams.unmoved():  # an object store's client may draw from `random`
+            engine.load(path, key=options.key)  # before older snapshots make way for this one
+            engine.clock.go_on()
+            with engine.streams.preserved():  # an object store's client may draw from `random`
                 self.publish(entry)
 
     def publish(self, entry: RunSnapshot) -> None:

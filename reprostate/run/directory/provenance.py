@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from ... import ranks
-from ...state import State
+from ...accelerator import accelerator
+from ...engine import Engine
 
 VARIABLES = (
     *("CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -34,26 +35,26 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 HIDDEN = "***"
 
 
-def describe(state: State, variables: Collection[str]) -> dict[str, Any]:
+def describe(engine: Engine, variables: Collection[str]) -> dict[str, Any]:
     user = None
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         user = getpass.getuser()
     # Asking for a device's name would start CUDA.
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    gpus = range(accelerator().count() if accelerator().is_started() else 0)
     return {
         "command": _command(),
         "working_directory": os.getcwd(),
         "host": platform.node(),
         "user": user,
         "pid": os.getpid(),
-        "seed": state.seed,
+        "seed": engine.clock.seed,
         "world_size": ranks.world_size(),
-        "environment": state._environment(),
+        "environment": engine.environment(),
         "hardware": {
             "system": platform.platform(),
             "cpus": os.cpu_count(),
             "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            "gpus": [torch.cuda.get_device_name(index) for index in gpus],
+            "gpus": [accelerator().name(index) for index in gpus],
             "cuda": torch.version.cuda,
         },
         "variables": {

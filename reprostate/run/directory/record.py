@@ -12,11 +12,12 @@ from typing import Any
 import filelock
 
 from ... import ranks
+from ...engine import Engine
 from ...errors import UsageError, warn
+from ...observers import observers
 from ...snapshot import PathLike, is_snapshot, is_url, normalise
 from ...snapshot.names import is_ours
 from ...snapshot.store import storage_errors, store_at
-from ...state import State
 from ..arguments.config import check_config, differences
 from ..arguments.options import Options
 from . import provenance
@@ -58,14 +59,21 @@ def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int
                 with store.lock():
                     if not (record := read_json(path, SEED)):
                         record = read_json(normalise(mirror), SEED) if mirror else None
-                        record = record or {"seed": secrets.randbits(32)}
+                        record = record or {"seed": _draw_seed()}
                         write_json(path, SEED, record)
             seed = record["seed"]
     return int(team.broadcast(seed))
 
 
+def _draw_seed() -> int:
+    chosen = (observer.choose_seed() for observer in observers())
+    return next((seed for seed in chosen if seed is not None), secrets.randbits(32))
+
+
 def local_directory(directory: PathLike) -> str:
     path = normalise(directory)
+    for observer in observers():
+        observer.before_writing(path, "keeps its run in")
     if is_url(path):
         raise UsageError(f"A run directory is local. Name a folder, and pass mirror={path!r}.")
     return path
@@ -114,7 +122,7 @@ class Record:
                 "Move them, or use another directory."
             )
 
-    def begin(self, state: State, step: int, resumed: bool) -> str:
+    def begin(self, engine: Engine, step: int, resumed: bool) -> str:
         """Record this start, and return the run's id."""
         if not resumed and self._last.get("has_snapshot"):
             warn(
@@ -146,7 +154,7 @@ class Record:
             has_snapshot=resumed,
             config_changes={key: new for key, _, new in changes},
             git=git,
-            **self._hide(provenance.describe(state, self._options.variables)),
+            **self._hide(provenance.describe(engine, self._options.variables)),
         )
         return str(self._start["id"])
 

@@ -5,9 +5,9 @@ import signal
 import time
 from typing import Any
 
+from ...engine import Engine
 from ...errors import warn
 from ...ranks import Team
-from ...state import State
 from ..arguments.options import Options
 from ..directory.history import History
 from ..directory.layout import ABORT
@@ -25,7 +25,7 @@ class Boundary:
 
     def __init__(
         self,
-        state: State,
+        engine: Engine,
         team: Team,
         options: Options,
         requests: Requests,
@@ -34,7 +34,7 @@ class Boundary:
         notes: dict[str, Any] | None,
         began: float,
     ) -> None:
-        self._state, self._team, self._options = state, team, options
+        self._engine, self._team, self._options = engine, team, options
         self._requests, self._history, self._metrics = requests, history, metrics
         self._abort = f"{history.directory}/{ABORT}" if team.rank == 0 else None
         self._began, self._dumped_at = began, time.monotonic()
@@ -58,7 +58,7 @@ class Boundary:
     @property
     def step(self) -> int:
         """A program that takes no steps counts its intervals."""
-        return self._state.steps_done or self._state.intervals_done
+        return self._engine.clock.steps_done or self._engine.clock.intervals_done
 
     @property
     def logged_step(self) -> int:
@@ -67,7 +67,7 @@ class Boundary:
 
     @property
     def is_between_steps(self) -> bool:
-        return not (self.in_pass or self._state._clock.inside)
+        return not (self.in_pass or self._engine.clock.inside)
 
     @property
     def is_dumped(self) -> bool:
@@ -119,7 +119,7 @@ class Boundary:
             self._best, self._waited = rule._after(score, self._best, self._waited)
             stop |= self._waited >= rule.patience
         self._stopped |= stop
-        if self._state._clock.torn:
+        if self._engine.clock.torn:
             if verdict.save or stop:
                 warn(
                     "A step was left by break or an exception, so run.save() and run.stop() cannot write a "
@@ -142,7 +142,7 @@ class Boundary:
 
     def _dump(self, score: float | None) -> None:
         with self._team.together():
-            self._state.wait()
+            self._engine.wait()
             mark = self._metrics.mark(self.step) if self._metrics else None
         notes = {"score": score, "stopped": self._stopped, "patience": (self._best, self._waited)}
         notes["iterates"] = self._iterates
@@ -157,11 +157,11 @@ class Boundary:
         A second dump would hold half of that code, and a resume would run that half twice.
         """
         with self._team.together():
-            self._state.wait()
+            self._engine.wait()
             if entry := self._history.newest:
                 score = entry.score if score is None else score
-                with self._state._clock.streams.unmoved():
+                with self._engine.streams.preserved():
                     self._history.publish(entry._replace(score=score, stopped=self._stopped))
 
     def _counts(self) -> tuple[int, int]:
-        return self._state.steps_done, self._state.intervals_done
+        return self._engine.clock.steps_done, self._engine.clock.intervals_done

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...data import DataLoader
+from ...engine import Engine
 from ...errors import UsageError, warn
 from ...ranks import Team
-from ...state import State
 from ..arguments.retention import require_count
 
 END: Any = object()
@@ -21,29 +21,29 @@ class Feed:
 
     can_dump = True  # at the moment when `take` gives END
 
-    def __init__(self, state: State, steps: int | None) -> None:
-        self.state, self.steps = state, steps
+    def __init__(self, engine: Engine, steps: int | None) -> None:
+        self.engine, self.steps = engine, steps
 
     @property
     def count(self) -> int:
-        return self.state.steps_done
+        return self.engine.clock.steps_done
 
     def begin(self) -> None:
-        self.state._begin_step()
+        self.engine.begin_step()
 
     def end(self, clean: bool) -> None:
-        self.state._end_step(clean)
+        self.engine.end_step(clean)
 
     def is_over(self) -> bool:
         """Known before the next item is taken, so that the last snapshot precedes the code after the loop."""
-        return self.steps is not None and self.state.steps_done >= self.steps
+        return self.steps is not None and self.engine.clock.steps_done >= self.steps
 
     def is_past(self) -> bool:
         """Whether steps have followed this loop's last."""
-        return self.steps is not None and self.state.steps_done > self.steps
+        return self.steps is not None and self.engine.clock.steps_done > self.steps
 
     def take(self) -> Any:
-        return self.state.steps_done
+        return self.engine.clock.steps_done
 
     def finish(self) -> None:
         """The items are used up, and the last step has been dumped."""
@@ -54,20 +54,22 @@ class Feed:
 
 
 class _Items(Feed):
-    def __init__(self, state: State, steps: int | None, epochs: int | None, items: Any) -> None:
+    def __init__(self, engine: Engine, steps: int | None, epochs: int | None, items: Any) -> None:
         if epochs is not None or steps is None or not len(items):
             length = len(items) * (1 if epochs is None else epochs)
             steps = length if steps is None else min(steps, length)
-        super().__init__(state, steps)
+        super().__init__(engine, steps)
         self._items = items
 
     def take(self) -> Any:
-        return self._items[self.state.steps_done % len(self._items)]
+        return self._items[self.engine.clock.steps_done % len(self._items)]
 
 
 class _Batches(Feed):
-    def __init__(self, state: State, steps: int | None, epochs: int | None, loader: DataLoader[Any]) -> None:
-        super().__init__(state, steps)
+    def __init__(
+        self, engine: Engine, steps: int | None, epochs: int | None, loader: DataLoader[Any]
+    ) -> None:
+        super().__init__(engine, steps)
         self._loader, self._batches = loader, loader.forever()
         self._epochs = loader.epoch + 1 if steps is None and epochs is None else epochs
         self._at_end = False
@@ -97,7 +99,7 @@ class _Batches(Feed):
             left = (self._epochs - self._loader.epoch) * len(self._loader) - self._loader.position
         except TypeError:  # an iterable dataset of unknown length
             return self.steps
-        end = self.state.steps_done + max(left, 0)
+        end = self.engine.clock.steps_done + max(left, 0)
         return end if self.steps is None else min(end, self.steps)
 
 
@@ -105,14 +107,14 @@ class _Foreign(Feed):
     """An iterator that must keep its place in something registered."""
 
     def __init__(
-        self, state: State, steps: int | None, items: Iterable[Any], team: Team, check: bool
+        self, engine: Engine, steps: int | None, items: Iterable[Any], team: Team, check: bool
     ) -> None:
-        super().__init__(state, steps)
+        super().__init__(engine, steps)
         self._items, self._team, self._check = iter(items), team, check
-        self._loaders = [it for it in state._registry.objects.values() if isinstance(it, DataLoader)]
+        self._loaders = [it for it in engine.registry.objects.values() if isinstance(it, DataLoader)]
 
     def take(self) -> Any:
-        has_changed = watch(self.state) if self._check else None
+        has_changed = watch(self.engine) if self._check else None
         epochs = [loader.epoch for loader in self._loaders]
         item = next(self._items, END)
         # Past an epoch's end, a resume would miss the code after the loop.
@@ -126,30 +128,30 @@ class _Foreign(Feed):
         return END if self._team.maximum([item is END])[0] else item
 
 
-def watch(state: State) -> Callable[[], bool]:
+def watch(engine: Engine) -> Callable[[], bool]:
     """A test of whether a registered object or a stream has changed since this call."""
-    digest, streams = state.digest(), state._clock.streams.states()
-    return lambda: bool(state._clock.streams.moved(streams)) or state.digest() != digest
+    digest, streams = engine.digest(), engine.streams.states()
+    return lambda: bool(engine.streams.moved(streams)) or engine.digest() != digest
 
 
 def feed_of(
-    state: State, team: Team, source: Any, steps: int | None, epochs: int | None, resumed: bool
+    engine: Engine, team: Team, source: Any, steps: int | None, epochs: int | None, resumed: bool
 ) -> Feed:
     for name, count in (("steps", steps), ("epochs", epochs)):
         if count is not None:
             require_count(name, count, least=0)
     if isinstance(source, DataLoader) and source._name is not None:
-        return _Batches(state, steps, epochs, source)
+        return _Batches(engine, steps, epochs, source)
     if isinstance(source, Sequence | torch.Tensor | np.ndarray):
-        return _Items(state, steps, epochs, source)
+        return _Items(engine, steps, epochs, source)
     if epochs is not None:
         raise UsageError("epochs= needs a registered rs.DataLoader or a sequence. Give steps=.")
     if source is None:
-        return Feed(state, steps)
-    registered = any(source is it for it in state._registry.objects.values())
+        return Feed(engine, steps)
+    registered = any(source is it for it in engine.registry.objects.values())
     keeps_place = isinstance(source, Iterator) and not isinstance(source, _BaseDataLoaderIter)
     if keeps_place or (registered and isinstance(source, Iterable)):
-        return _Foreign(state, steps, source, team, check=resumed)
+        return _Foreign(engine, steps, source, team, check=resumed)
     raise UsageError(
         f"run.iterate was given a {type(source).__name__} that is not registered, so a resume would lose its "
         "place. Give state.register(name, rs.DataLoader(...)), a sequence, or only steps=."

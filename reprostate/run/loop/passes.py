@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from ...engine import Engine
 from ...errors import UsageError, warn
-from ...state import State
 from ..directory.artifacts import StepRecorder
 from .bar import progress_bar
 from .boundary import AFTER_STEP, BEFORE_LOOP, Boundary
@@ -19,18 +19,18 @@ _IDLE_LOOPS = 1000
 class Loop:
     """`title` is the progress bar's, or None for no bar."""
 
-    def __init__(self, state: State, boundary: Boundary, probes: StepRecorder, title: str | None) -> None:
-        self._state, self._boundary, self._probes, self._title = state, boundary, probes, title
+    def __init__(self, engine: Engine, boundary: Boundary, probes: StepRecorder, title: str | None) -> None:
+        self._engine, self._boundary, self._probes, self._title = engine, boundary, probes, title
         # Held weakly, so that a loop which the script leaves ends its step at once.
         self._live: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._idle = 0
-        self._first = state.steps_done
+        self._first = engine.clock.steps_done
         self._has_changed: Callable[[], bool] | None = None  # since a loop that an earlier start finished
         self.reported = False  # by log or save, since then
 
     def over(self, feed: Feed, due: bool = False) -> Iterator[Any]:
         """With `due`, every pass is dumped."""
-        if self._boundary.in_pass or self._state._clock.torn:
+        if self._boundary.in_pass or self._engine.clock.torn:
             raise UsageError(
                 "An earlier step has not finished, so no snapshot could follow this loop. Do not nest "
                 "iterate or leave it by break; end it with steps=, epochs= or run.stop()."
@@ -48,7 +48,7 @@ class Loop:
     def _passes(self, feed: Feed, due: bool) -> Generator[Any, None, None]:
         boundary, probes = self._boundary, self._probes
         self._warn_of_repeats(feed)
-        self._state._clock._go_on()  # what is drawn from here on, a run that never stopped draws too
+        self._engine.clock.go_on()  # what is drawn from here on, a run that never stopped draws too
         over = boundary.cross(BEFORE_LOOP, last=feed.is_over())
         title = None if over or boundary.ended else self._title
         with progress_bar(title, feed.count, feed.total) as show, contextlib.closing(probes):
@@ -83,5 +83,5 @@ class Loop:
                 "after it. Skip it once its step has passed, as in `if state.steps_done == 1000:`, or "
                 "move it into the loop's body."
             )
-        passed = feed.is_past() and self._state.steps_done == self._first
-        self._has_changed, self.reported = watch(self._state) if passed else None, False
+        passed = feed.is_past() and self._engine.clock.steps_done == self._first
+        self._has_changed, self.reported = watch(self._engine) if passed else None, False

@@ -13,21 +13,18 @@ from types import ModuleType
 
 
 class _Finder:
-    """Hands each module that `verify` watches to `hooks`, as soon as it has been imported."""
-
-    def __init__(self) -> None:
-        self.waiting = {"reprostate.state", "reprostate.run"}
+    """Subscribes the watcher as soon as `State` has been imported."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self.waiting or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+        if name != "reprostate.state" or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
             return None
 
         class Loader(importlib.machinery.SourceFileLoader):
             def exec_module(self, module: ModuleType) -> None:
                 super().exec_module(module)
-                importlib.import_module("reprostate.verify.inside.hooks").attach(module)
+                importlib.import_module("reprostate.verify.inside.hooks").attach()
 
         spec.loader = Loader(name, str(spec.origin))
         return spec

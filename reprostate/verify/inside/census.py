@@ -16,8 +16,8 @@ from torch.utils.data import SequentialSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...capture.walk import is_atom
+from ...engine import Engine
 from ...seeds import get_state, set_state
-from ...state import State
 from ..protocol import IN_A_LOOP, STREAMS, Entry
 from .marks import CODE, SEQUENCES, Marker, kind_of, place_of
 from .reach import Node, is_data, is_record, reach
@@ -28,8 +28,8 @@ _WITH_STATE_DICT = ("module", "optimizer", "scheduler", "scaler", "loader")
 _MOST_KEPT = 256 << 20  # bytes of one value
 
 
-def census(state: State, extra: dict[str, Any]) -> dict[str, Entry]:
-    nodes, _ = reach(state, extra)
+def census(engine: Engine, extra: dict[str, Any]) -> dict[str, Entry]:
+    nodes, _ = reach(engine, extra)
     # A stock loader draws a seed for its workers at each loop, which matters little when it does not shuffle.
     idle = {
         id(node.value.generator)
@@ -99,11 +99,11 @@ def _tensor_text(value: Any) -> str:
     return f"a {type(value).__name__} of shape {tuple(value.shape)}"
 
 
-def keep(state: State, extra: dict[str, Any], file: Path) -> None:
+def keep(engine: Engine, extra: dict[str, Any], file: Path) -> None:
     """These pickles are read by the same script, from a folder that only this user can open."""
     packed: dict[int, bytes] = {}
     kept = {}
-    for node in reach(state, extra)[0]:
+    for node in reach(engine, extra)[0]:
         with suppress(Exception):  # what cannot be kept cannot be tried
             if id(node.value) not in packed:
                 packed[id(node.value)] = _pack(node)
@@ -129,9 +129,9 @@ def _pack(node: Node) -> bytes:
     return pickle.dumps(value)
 
 
-def carry(state: State, extra: dict[str, Any], file: Path, paths: Iterable[str]) -> None:
+def carry(engine: Engine, extra: dict[str, Any], file: Path, paths: Iterable[str]) -> None:
     kept = pickle.loads(file.read_bytes())
-    nodes, puts = reach(state, extra)
+    nodes, puts = reach(engine, extra)
     live = {node.path: node.value for node in nodes}
     values: dict[int, Any] = {}  # so that two names of one value stay so
     for path in paths:

@@ -1,146 +1,85 @@
-"""Route the calls of reprostate's own classes through a `Watch`, in this process only."""
+"""Tell a `Watch` what the script's State does, in this process only."""
 
 import os
-import secrets
-from collections.abc import Callable, Mapping
-from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ... import live
+from ...engine import Engine
+from ...observers import Dump, Load, Observer, subscribe
 from ..protocol import TAKEN, VARIABLE
+from .source import adopt_caller
+from .watch import Watch
 
 # A launch in an empty folder would draw a seed of its own, and no two could be compared.
 _RECORDED_SEED = 1_234_567_890
 
 
-def attach(module: ModuleType) -> None:
-    """`reprostate.state` or `reprostate.run` has just been imported."""
+def attach() -> None:
     if TAKEN not in os.environ and VARIABLE in os.environ:
-        (_attach_state if module.__name__ == "reprostate.state" else _attach_run)(the_watch())
+        subscribe(_Lookout(the_watch()))
 
 
 @cache
-def the_watch() -> Any:
-    from .watch import Watch  # not before `reprostate.state` is whole
-
+def the_watch() -> Watch:
     return Watch(Path(os.environ[VARIABLE]))
 
 
-def _around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function takes the place of the attribute, and gets the original first."""
+class _Lookout(Observer):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._updates = register_optimizer_step_post_hook(self._updated)
+        if watch.plan.unit not in (None, "update"):
+            self._updates.remove()
 
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+    def created(self, engine: Engine) -> None:
+        adopt_caller()
 
-    return install
+    def closing(self, engine: Engine) -> None:
+        self._watch.exit()
 
+    def before_step(self, engine: Engine) -> None:
+        if self._counts_in("step"):
+            self._updates.remove()
+            self._watch.leaving(engine)
 
-def _attach_state(watch: Any) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    def after_step(self, engine: Engine) -> None:
+        if self._counts_in("step"):
+            self._watch.reached(engine)
 
-    from ... import state as home
-    from ...capture import Registry
-    from ...snapshot import Snapshot
-    from .source import adopt_caller
+    before_interval, after_interval = before_step, after_step
 
-    State, captured = home.State, dict[str, Any]()
+    def before_dump(self, engine: Engine, dump: Dump) -> None:
+        if self._watch.active():
+            self._watch.dumping(engine, dump.path)
+            dump.skipped = self._watch.plan.skip_dumps
+        dump.notes[VARIABLE] = dict(self._watch.counts)
 
-    @_around(home, "set_current_seed")
-    def created_or_dropped(original: Any, seed: object) -> None:
-        if seed is not None:
-            adopt_caller()
-        original(seed)
+    def after_dump(self, engine: Engine, dump: Dump) -> None:
+        if self._watch.active():
+            self._watch.dumped(engine, dump.trees)
 
-    @_around(State, "_begin_step")
-    def begin_step(original: Any, state: Any) -> None:
-        if watch.active() and watch.counts_in("step"):
-            updates.remove()
-            watch.leaving(state)
-        original(state)
+    def after_load(self, engine: Engine, load: Load) -> None:
+        if self._watch.active():
+            self._watch.counts.update(load.notes.get(VARIABLE, {}) if load.whole else {})
+            self._watch.loaded(engine, load.whole)
 
-    @_around(State, "_end_step")
-    def end_step(original: Any, state: Any, clean: bool) -> None:
-        original(state, clean)
-        if clean and watch.active() and watch.counts_in("step"):
-            watch.reached(state)
+    def snapshot_opened(self) -> None:
+        if (engine := live.engine()) and self._watch.active():
+            self._watch.loaded(engine, whole=False)
 
-    @_around(State, "interval")
-    @contextmanager
-    def interval(original: Any, state: Any) -> Any:
-        if watched := watch.active() and watch.counts_in("step"):
-            updates.remove()
-            watch.leaving(state)
-        with original(state):
-            yield
-        if watched:
-            watch.reached(state)
+    def before_writing(self, path: str, deed: str) -> None:
+        self._watch.require_inside(path, deed)
 
-    def updated(*_: object) -> None:
-        if State._live and watch.active() and watch.counts_in("update"):
-            watch.counts["update"] += 1
-            watch.reached(State._live)
+    def choose_seed(self) -> int:
+        return _RECORDED_SEED
 
-    updates = register_optimizer_step_post_hook(updated)
-    if watch.plan.unit not in (None, "update"):
-        updates.remove()
+    def _updated(self, *_: object) -> None:
+        if (engine := live.engine()) and self._counts_in("update"):
+            self._watch.counts["update"] += 1
+            self._watch.reached(engine)
 
-    @_around(Registry, "capture")
-    def capture(original: Any, *args: Any, **kwargs: Any) -> Any:
-        contents = original(*args, **kwargs)
-        captured["trees"] = contents.objects
-        return contents
-
-    @_around(State, "_dump")
-    def dump(
-        original: Any, state: Any, path: Any, notes: Mapping[str, Any] | None = None, **options: Any
-    ) -> None:
-        def write() -> Any:
-            original(state, path, notes={**(notes or {}), VARIABLE: dict(watch.counts)}, **options)
-            return captured.pop("trees")
-
-        watch.dump(state, path, write) if watch.active() else write()
-
-    @_around(State, "_load")
-    def load(original: Any, state: Any, path: Any, **options: Any) -> Any:
-        header, whole = original(state, path, **options), options.get("only") is None
-        if watch.active():
-            watch.counts.update(header["notes"].get(VARIABLE, {}) if whole else {})
-            watch.loaded(state, whole)
-        return header
-
-    @_around(Snapshot, "__init__")
-    def read(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        if State._live and watch.active():
-            watch.loaded(State._live, whole=False)
-
-    reset = State.reset
-
-    def last_look() -> None:
-        watch.exit()
-        reset()
-
-    State.reset = staticmethod(last_look)  # type: ignore[method-assign]
-
-
-def _attach_run(watch: Any) -> None:
-    from ...run import run
-    from ...run.directory import mirror, record
-
-    pinned = SimpleNamespace(**{**vars(secrets), "randbits": lambda bits: _RECORDED_SEED})
-    record.secrets = pinned  # type: ignore[attr-defined,assignment]
-
-    def local_directory(original: Any, directory: Any) -> Any:
-        watch.require_inside(directory, "keeps its run in")
-        return original(directory)
-
-    for module in (record, run):
-        _around(module, "local_directory")(local_directory)
-
-    @_around(mirror.Mirror, "__init__")
-    def mirrored(original: Any, self: Any, directory: Any, url: Any) -> None:
-        watch.require_inside(url, "mirrors its run to")
-        original(self, directory, url)
+    def _counts_in(self, unit: str) -> bool:
+        return self._watch.active() and self._watch.counts_in(unit)

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from ... import live
 from ...seeds import GLOBAL_GENERATORS
-from ...state import State
 from ..protocol import STREAMS, Line
 from .marks import CODE, Marker, attributes, is_machinery, kind_of
 from .source import Statement, is_users, short, statements, users_frames
@@ -103,15 +103,15 @@ class _Frame:
             self.tracer.emit(Line(key, self.site, statement.text, self.caller, read, wrote, then, source))
 
     def _marks(self, names: tuple[str, ...]) -> dict[str, str]:
-        state = State._live
+        engine = live.engine()
         marks = {}
         if self.tracer.everything:
             found = (self._resolve(name) for name in names)
             marks = {name: _mark(it) for name, it in found if it is not _MISSING and not isinstance(it, CODE)}
-        elif state:
-            marks = {name: _mark(obj) for name, obj in state._registry.objects.items()}
-        if state:  # until then, they are seeded by the system in every script
-            marks[STREAMS] = "+" + _MARKER.whole(state._clock.streams.states())
+        elif engine:
+            marks = {name: _mark(obj) for name, obj in engine.registry.objects.items()}
+        if engine:  # until then, they are seeded by the system in every script
+            marks[STREAMS] = "+" + _MARKER.whole(engine.streams.states())
         return marks
 
     def _resolve(self, dotted: str) -> tuple[str, object]:
@@ -146,8 +146,8 @@ class _Frame:
 
 
 def _mark(value: object) -> str:
-    if isinstance(value, State):
-        value = value.seed
+    if isinstance(value, live.Facade):
+        value = live.current_seed()
     elif isinstance(value, MethodType):
         value = value.__self__
     elif data := _data_behind(value):
@@ -158,7 +158,7 @@ def _mark(value: object) -> str:
     bits, plain = _MARKER.split(None if is_machinery(value) and not kind_of(value) else value)
     if not bits:
         return ("{" if isinstance(value, (set, frozenset)) else "-") + plain
-    objects = State._live._registry.objects.values() if State._live else ()
+    objects = live.require_engine().registry.objects.values() if live.engine() else ()
     subject = value[0] if type(value) is tuple and value else value
     return ("!" if any(subject is obj for obj in objects) else "+") + bits + plain
 

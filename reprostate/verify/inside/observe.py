@@ -9,8 +9,8 @@ from ...capture.objects import FOREIGN, has_state_dict
 from ...capture.origins import Origins
 from ...capture.registry import ADAPTERS, _tree
 from ...capture.walk import Capture
+from ...engine import Engine
 from ...snapshot import Tagged
-from ...state import State
 from ..protocol import INFO
 from .marks import Marker, attributes, kind_of
 
@@ -18,7 +18,7 @@ _EXACT, _ROUGH = Marker(), Marker(limit=64, depth=2)
 
 
 def observe(
-    state: State, trees: Mapping[str, Any] | None, only_trees: bool = False
+    engine: Engine, trees: Mapping[str, Any] | None, only_trees: bool = False
 ) -> dict[str, dict[str, str]]:
     """Marks by grade, then by "object" or "object\\tpart".
 
@@ -28,7 +28,7 @@ def observe(
       a dump anyway, and `trees` is what it gave.
     """
     marks: dict[str, dict[str, str]] = {"bits": {}, "plain": {}, "hints": {}}
-    for name, obj in {**state._registry.objects, INFO: state.info}.items():
+    for name, obj in engine.registry.everything.items():
         if _describes_itself(obj):
             marks["hints"].update((key, _ROUGH.whole(part)) for key, part in _parts(name, attributes(obj)))
             if trees is None or name not in trees:
@@ -45,17 +45,17 @@ def observe(
     return marks
 
 
-def final_trees(state: State) -> dict[str, Any]:
+def final_trees(engine: Engine) -> dict[str, Any]:
     """What a dump would hold. Once training is over, it does not matter what asking may change."""
-    trees, objects = {}, state._registry.objects
+    trees, objects = {}, engine.registry.objects
     for name in objects:
         with suppress(Exception):  # the process group may be gone
             trees[name] = _tree(Capture(ADAPTERS, objects, Origins()), name)
     return trees
 
 
-def is_between_epochs(state: State) -> bool:
-    for loader in state._registry.objects.values():
+def is_between_epochs(engine: Engine) -> bool:
+    for loader in engine.registry.objects.values():
         with suppress(TypeError):  # a stream has no length
             if kind_of(loader) == "loader" and (loader.position == 0 or loader.position == len(loader)):
                 return True

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ...capture.walk import is_atom
-from ...state import State
-from ..protocol import INFO, STREAMS
+from ...engine import Engine
+from ..protocol import STREAMS
 from .marks import CODE, SEQUENCES, attributes, is_machinery, kind_of
 from .source import is_users, is_users_class, short, stack, users_frames, users_modules
 
@@ -56,12 +56,12 @@ class Scope(NamedTuple):
     where: str | None = None
 
 
-def reach(state: State, extra: dict[str, Any]) -> tuple[list[Node], dict[str, Put | None]]:
+def reach(engine: Engine, extra: dict[str, Any]) -> tuple[list[Node], dict[str, Put | None]]:
     """Nearest first; and by path, how to set what each holds."""
-    registered = {**state._registry.objects, INFO: state.info}
+    registered = engine.registry.everything
     owners = {id(obj): name for name, obj in registered.items()}
     nodes = [Node(f"registered\t{name}", name, "", obj, None, name) for name, obj in registered.items()]
-    nodes.append(Node(STREAMS, STREAMS, "", state._clock.streams, None))
+    nodes.append(Node(STREAMS, STREAMS, "", engine.streams, None))
     puts: dict[str, Put | None] = {}
     visits = Counter(dict.fromkeys(owners, _MOST_VISITS - 1))
     above: dict[str, tuple[int, ...]] = {}

@@ -6,15 +6,15 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-from ... import ranks
+from ... import live, ranks
+from ...engine import Engine
 from ...snapshot import PathLike, is_url, normalise
-from ...state import State
 from ..protocol import HELD, TAKEN, UNITS, Line, Plan, moment
 from .census import carry, census, keep
 from .lines import Tracer
@@ -42,7 +42,7 @@ class Watch:
         self._until = self.plan.until
         self._kill: int | None = None  # the dump that the kill will follow
         self._ended = False
-        self._trained: weakref.ref[State] | None = None
+        self._trained: weakref.ref[Engine] | None = None
         self._tracer: Tracer | None = None
         if self.plan.lines is not None:
             self._follow(everything=True)
@@ -62,10 +62,12 @@ class Watch:
         with open(self.folder / f"{os.getpid()}.jsonl", "a") as file:
             file.write(json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n")
 
-    def position(self, state: State) -> int:
+    def position(self, engine: Engine) -> int:
         if self.unit != "step":
             return self.counts[self.unit]
-        return state.steps_done + (0 if state.steps_per_interval else state.intervals_done)
+        return engine.clock.steps_done + (
+            0 if engine.clock.steps_per_interval else engine.clock.intervals_done
+        )
 
     def counts_in(self, unit: str) -> bool:
         """The first launch moves on to a better unit when it meets one."""
@@ -73,70 +75,69 @@ class Watch:
             self.unit, self._start, self._left, self._dumped = unit, None, None, None
         return unit == self.unit
 
-    def leaving(self, state: State) -> None:
+    def leaving(self, engine: Engine) -> None:
         """Training is about to go on from the present position."""
-        at, plan = self.position(state), self.plan
+        at, plan = self.position(engine), self.plan
         if self.unit == "step":  # a second State would count the same positions again
-            self._trained = self._trained or weakref.ref(state)
-            if self._trained() is not state:
+            self._trained = self._trained or weakref.ref(engine)
+            if self._trained() is not engine:
                 self._refuse("trains with a second State", "; verify one stage or fold at a time")
         if at == self._left:
             return
         self._left = at
         if self.unit == "step":
             self._pass(at)
-        self._stop_if_due(state, at)
+        self._stop_if_due(engine, at)
         if self._start is None:
             self._start = at
-            self.record("start", **self._place(state))
+            self.record("start", **self._place(engine))
         if at == plan.focus and plan.donor:
             paths = plan.carry.get(str(self._rank), ())
-            carry(state, self.extra, Path(plan.donor) / f"{self._rank}.kept", paths)
+            carry(engine, self.extra, Path(plan.donor) / f"{self._rank}.kept", paths)
         elif at == plan.focus:
-            keep(state, self.extra, self.folder / f"{self._rank}.kept")
-        self._census(state, moment("leaving", at), at == self._start)
+            keep(engine, self.extra, self.folder / f"{self._rank}.kept")
+        self._census(engine, moment("leaving", at), at == self._start)
 
-    def reached(self, state: State, trees: Mapping[str, Any] | None = None) -> None:
-        at = self.position(state)
+    def reached(self, engine: Engine, trees: Mapping[str, Any] | None = None) -> None:
+        at = self.position(engine)
         if self.unit != "step":
             self._pass(at - 1)
         if self._start is None:
             self._start = at - 1
-            self.record("start", **self._place(state) | {"at": at - 1, "step": at - 1})
-        self._observe(state, "reached", trees, urgent=self._dumped == at - 1)
+            self.record("start", **self._place(engine) | {"at": at - 1, "step": at - 1})
+        self._observe(engine, "reached", trees, urgent=self._dumped == at - 1)
         last = at == self.plan.last or self._is_due(at)
-        self._census(state, moment("reaching", at), last or at == self._start + 1)
+        self._census(engine, moment("reaching", at), last or at == self._start + 1)
         if self.unit == "update":
-            self._stop_if_due(state, at - 1)
+            self._stop_if_due(engine, at - 1)
 
-    def dump(self, state: State, path: PathLike, write: Callable[[], Mapping[str, Any]]) -> None:
-        """`write` dumps, and returns the trees that it wrote."""
+    def dumping(self, engine: Engine, path: PathLike) -> None:
         self.require_inside(path, "dumps to")
         self.counts["dump"] += 1
-        at, plan, trees = self.position(state), self.plan, None
-        if self._is_due(at):
-            self._stop(state, "killed")
-        self._census(state, moment("before", at))
-        if not plan.skip_dumps:
-            trees = write()
-        self._census(state, moment("after", at))
+        if self._is_due(at := self.position(engine)):
+            self._stop(engine, "killed")
+        self._census(engine, moment("before", at))
+
+    def dumped(self, engine: Engine, trees: Mapping[str, Any] | None) -> None:
+        at, plan = self.position(engine), self.plan
+        self._census(engine, moment("after", at))
         if self.unit == "dump":
-            self.reached(state, trees)
-        self._observe(state, "dump", trees, urgent=True, site=callers_site(), edge=is_between_epochs(state))
+            self.reached(engine, trees)
+        self._observe(engine, "dump", trees, urgent=True, site=callers_site(), edge=is_between_epochs(engine))
         earlier, self._dumped = self._dumped, at
         if self._kill is None and plan.kill is not None and at >= plan.kill and at > (self._start or 0):
             self._kill = at
-        past = plan.cut is not None and self._place(state)["step"] >= plan.cut
+        past = plan.cut is not None and self._place(engine)["step"] >= plan.cut
         can_resume = earlier not in (None, 0, at)
         if past and can_resume and self._until is None:
             self._until = at
-        self._rest(state)
+        self._rest(engine)
 
-    def loaded(self, state: State, whole: bool) -> None:
-        self.record("load", whole=whole, site=callers_site(), **self._place(state))
+    def loaded(self, engine: Engine, whole: bool) -> None:
+        self.record("load", whole=whole, site=callers_site(), **self._place(engine))
         if whole:
             self._left = None
-            self._rest(state)
+            self._rest(engine)
 
     def require_inside(self, path: PathLike, verb: str) -> None:
         """The script's real run directory is never written to."""
@@ -145,10 +146,10 @@ class Watch:
             self._refuse(f"ignores {{dir}}: it {verb} {text!r}", ", and was stopped before it wrote there")
 
     def exit(self) -> None:
-        if self._process == os.getpid() and not self._ended and (state := State._live):
-            if self._kill is not None and self.position(state) == self.plan.last:
-                self._stop(state, "killed")
-            self._end(state, "exit")
+        if self._process == os.getpid() and not self._ended and (engine := live.engine()):
+            if self._kill is not None and self.position(engine) == self.plan.last:
+                self._stop(engine, "killed")
+            self._end(engine, "exit")
 
     def _leave(self, earlier: BaseException | None) -> None:
         """A shell's pipe hides the exit status, so an exception that nobody caught is recorded."""
@@ -161,11 +162,11 @@ class Watch:
         self.record("refused", text=deed + (f" at {site}" if site else "") + sequel)
         self._hold(0, 1)
 
-    def _rest(self, state: State) -> None:
+    def _rest(self, engine: Engine) -> None:
         """A dump or a load is over. A script without steps goes on from here."""
         if self.unit != "step":
-            self.leaving(state)
-        if self.position(state) == self.plan.focus and not self._tracer and not self.plan.carry:
+            self.leaving(engine)
+        if self.position(engine) == self.plan.focus and not self._tracer and not self.plan.carry:
             self._follow(everything=False)
 
     def _pass(self, at: int) -> None:
@@ -178,21 +179,21 @@ class Watch:
     def _is_due(self, at: int) -> bool:
         return self._kill is not None and at > self._kill
 
-    def _stop_if_due(self, state: State, at: int) -> None:
+    def _stop_if_due(self, engine: Engine, at: int) -> None:
         if self._is_due(at):
-            self._stop(state, "killed")
+            self._stop(engine, "killed")
         if self._until is not None and at >= self._until:
-            self._stop(state, "cut")
+            self._stop(engine, "cut")
 
-    def _stop(self, state: State, why: str) -> NoReturn:
-        state.wait()  # a kill that tore a background dump would only test an earlier one
-        self._end(state, why)
+    def _stop(self, engine: Engine, why: str) -> NoReturn:
+        engine.wait()  # a kill that tore a background dump would only test an earlier one
+        self._end(engine, why)
         self._hold(self._rank, self._world)
 
-    def _end(self, state: State, why: str) -> None:
+    def _end(self, engine: Engine, why: str) -> None:
         self._unfollow()
-        marks = None if why == "killed" else observe(state, final_trees(state))
-        self.record("end", why=why, marks=marks, **self._place(state))
+        marks = None if why == "killed" else observe(engine, final_trees(engine))
+        self.record("end", why=why, marks=marks, **self._place(engine))
 
     def _hold(self, rank: int, world: int) -> NoReturn:
         """Wait for the kill, which comes to all processes at once, so that no launcher restarts this one."""
@@ -202,27 +203,27 @@ class Watch:
             time.sleep(0.2)
         os._exit(1)
 
-    def _place(self, state: State) -> dict[str, Any]:
-        at = self.position(state)
-        step = (state.steps_done or state.intervals_done) if self.unit == "step" else at
-        word = "interval" if self.unit == "step" and not state.steps_done else self.unit
+    def _place(self, engine: Engine) -> dict[str, Any]:
+        at = self.position(engine)
+        step = (engine.clock.steps_done or engine.clock.intervals_done) if self.unit == "step" else at
+        word = "interval" if self.unit == "step" and not engine.clock.steps_done else self.unit
         return {"at": at, "step": step, "unit": self.unit, "word": word}
 
-    def _observe(self, state: State, kind: str, trees: Any, urgent: bool, **fields: Any) -> None:
-        place, began = self._place(state), time.perf_counter()
+    def _observe(self, engine: Engine, kind: str, trees: Any, urgent: bool, **fields: Any) -> None:
+        place, began = self._place(engine), time.perf_counter()
         if self._observed is None:
             wanted = self._spent < _FREE_SECONDS + (began - self._began) * _SHARE * (1.5 if urgent else 1)
         else:
             wanted = place["at"] in self._observed
         if wanted or kind == "dump":
-            marks = observe(state, trees, only_trees=kind == "dump") if wanted else None
+            marks = observe(engine, trees, only_trees=kind == "dump") if wanted else None
             self.record(kind, marks=marks, **place, **fields)
             self._spent += time.perf_counter() - began
 
-    def _census(self, state: State, name: str, useful: bool = False) -> None:
+    def _census(self, engine: Engine, name: str, useful: bool = False) -> None:
         """A launch that will be killed, or was, picks its own moments; the one it is compared to is told."""
         if name in self.plan.census or (useful and self.plan.kill is not None):
-            self.record("census", moment=name, entries=census(state, self.extra))
+            self.record("census", moment=name, entries=census(engine, self.extra))
 
     def _follow(self, everything: bool) -> None:
         self._tracer = Tracer(self._line, everything)

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from .errors import UsageError, warn
-from .ranks import rank
-from .seeds import Seed, Streams, password
+from ..errors import UsageError, warn
+from ..ranks import rank
+from ..seeds import Seed, Streams, password
 
 
 class Clock:
@@ -29,7 +29,7 @@ class Clock:
         if self.inside and self.inside != ["interval"]:
             self.require_outside("step", self.inside[-1])
         if self.loaded is not None:
-            self._go_on()
+            self.go_on()
         if self.steps_per_interval:
             if self.steps_done % self.steps_per_interval == 0:
                 self._reseed(self.steps_done // self.steps_per_interval)
@@ -53,7 +53,7 @@ class Clock:
                 "This State reseeds by steps_per_interval. Use that or state.interval(), not both."
             )
         self.require_outside("interval")
-        self._go_on()
+        self.go_on()
         self._reseed(self.intervals_done)
         self.inside.append("interval")
         try:
@@ -91,6 +91,16 @@ class Clock:
                 f"first, or handle the exception inside the {self.torn}."
             )
 
+    def header(self) -> dict[str, Any]:
+        return {**self._settings(), "steps_done": self.steps_done, "intervals_done": self.intervals_done}
+
+    def misfits(self, header: dict[str, Any]) -> list[tuple[str, str]]:
+        return [
+            (name, f"saved {header[name]!r}, live {live!r}")
+            for name, live in self._settings().items()
+            if str(header[name]) != str(live)  # 7 and "7" give the same streams
+        ]
+
     def resume(self, header: dict[str, Any], streams: dict[str, Any] | None) -> None:
         """`streams` is None when the ranks are no longer those that were saved."""
         self.steps_done, self.intervals_done = header["steps_done"], header["intervals_done"]
@@ -101,10 +111,8 @@ class Clock:
             self.streams.set(streams)
         self.torn, self.loaded = None, self.streams.states()
 
-    def _reseed(self, interval: int) -> None:
-        self.streams.seed(password(self.seed, f"Interval: {interval}"), rank())
-
-    def _go_on(self) -> None:
+    def go_on(self) -> None:
+        """Training goes on after a load."""
         loaded, self.loaded = self.loaded, None
         if loaded and (moved := self.streams.moved(loaded)):
             warn(
@@ -112,3 +120,9 @@ class Clock:
                 "never stopped may not draw them here. Make load the last line of set-up, and draw inside "
                 "state.step() or state.isolated()."
             )
+
+    def _settings(self) -> dict[str, Any]:
+        return {"seed": self.seed, "steps_per_interval": self.steps_per_interval}
+
+    def _reseed(self, interval: int) -> None:
+        self.streams.seed(password(self.seed, f"Interval: {interval}"), rank())

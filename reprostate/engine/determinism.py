@@ -9,8 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .errors import UsageError, warn
-from .version import __version__
+from ..accelerator import accelerator
+from ..errors import UsageError, warn
+from ..version import __version__
 
 Deterministic = bool | Literal["warn"]
 
@@ -54,7 +55,7 @@ def environment(device_type: str) -> dict[str, Any]:
         "numpy": np.__version__,
         "platform": f"{platform.system()} {platform.machine()}",
         "cpu": torch.backends.cpu.get_cpu_capability(),
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "gpu": accelerator().name() if accelerator().is_started() else None,
         "device": device_type,
         "threads": torch.get_num_threads(),
     }

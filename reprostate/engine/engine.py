@@ -1,0 +1,158 @@
+"""Steps, dumps and loads. Each one passes through here, and the observers are told of it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from .. import live, ranks
+from ..capture import Registry
+from ..errors import MismatchError, columns, warn
+from ..observers import Dump, Load, observers
+from ..seeds import Seed, as_seed
+from ..snapshot import PathLike, Reader, Secret, Writer, normalise, open_snapshot
+from .clock import Clock
+from .determinism import Deterministic, environment, make_deterministic, warn_of_changes
+
+
+class Engine:
+    """Creating one makes it the live one. `state` is the `State` that stands for it."""
+
+    def __init__(
+        self,
+        state: live.Facade,
+        seed: Seed,
+        steps_per_interval: int | None,
+        deterministic: Deterministic,
+        pin_reduction: bool,
+    ) -> None:
+        with ExitStack() as undo:
+            make_deterministic(deterministic, undo)
+            self.clock = Clock(as_seed(seed), steps_per_interval)
+            self._undo = undo.pop_all()
+        self.state, self.streams = state, self.clock.streams
+        self.registry = Registry(self.streams, pin_reduction)
+        self._writer = Writer()
+        live.set_engine(self)
+        for observer in observers():
+            observer.created(self)
+
+    def close(self) -> None:
+        for observer in observers():
+            observer.closing(self)
+        live.set_engine(None)
+        with self._undo:
+            self.registry.release()
+            self._writer.close()
+
+    def begin_step(self) -> None:
+        for observer in observers():
+            observer.before_step(self)
+        self.registry.settle()
+        self.clock.begin_step()
+
+    def end_step(self, clean: bool) -> None:
+        self.clock.end_step(clean)
+        for observer in observers() if clean else ():
+            observer.after_step(self)
+
+    @contextmanager
+    def interval(self) -> Iterator[None]:
+        for observer in observers():
+            observer.before_interval(self)
+        self.registry.settle()
+        with self.clock.interval():
+            yield
+        for observer in observers():
+            observer.after_interval(self)
+
+    def digest(self) -> dict[str, str]:
+        with self.streams.preserved():
+            return self.registry.digest()
+
+    def environment(self) -> dict[str, Any]:
+        modules = (obj for obj in self.registry.objects.values() if isinstance(obj, nn.Module))
+        devices = {parameter.device.type for module in modules for parameter in module.parameters()}
+        return environment("+".join(sorted(devices)) or "cpu")
+
+    def dump(
+        self,
+        path: PathLike,
+        *,
+        background: bool = False,
+        key: Secret | None = None,
+        link: bool = True,
+        notes: Mapping[str, Any] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """`notes` go into the header, and `then` runs once the snapshot is durable. Collective."""
+        dump, team = Dump(normalise(path), dict(notes or {})), ranks.team("state")
+        for observer in observers():
+            observer.before_dump(self, dump)
+        if not dump.skipped:
+            team.meet(f"dump({dump.path!r}) at step {self.clock.steps_done}")
+            # A state_dict may draw, and so does an object store's client when it retries.
+            with self.streams.preserved():
+                with team.together():
+                    self.clock.require_whole()
+                    header = {**self.clock.header(), "environment": self.environment(), "notes": dump.notes}
+                    contents = self.registry.capture(header, self.streams.get())
+                self._writer.write(path, contents, key=key, background=background, link=link, then=then)
+            dump.trees = contents.objects
+        for observer in observers():
+            observer.after_dump(self, dump)
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def load(
+        self,
+        path: PathLike,
+        *,
+        key: Secret | None = None,
+        only: Iterable[str] | None = None,
+        reshard: bool = False,
+    ) -> Load:
+        """Plan, check, and only then apply. Collective."""
+        names = None if only is None else [only] if isinstance(only, str) else list(only)
+        team = ranks.team("state")
+        team.meet(f"load({normalise(path)!r})")
+        self.wait()
+        with open_snapshot(path, key=key, writer=self._writer, collective=True) as reader:
+            load = Load(reader.path, reader.header, whole=names is None)
+            with team.together(), self.streams.preserved():
+                if load.whole:
+                    self.clock.require_outside("load")
+                plan = self.registry.plan(reader, names)
+                if misfits := self._misfits(reader, load.whole, reshard) + plan.misfits:
+                    raise MismatchError(
+                        f"{reader.path!r} does not fit what is registered; nothing was changed.\n"
+                        f"{columns(misfits)}\n"
+                        "To restore part of a snapshot, use state.load(path, only=[...])."
+                    )
+                reader.check(plan.wanted)
+                self._warn_of_other_bits(reader, load.whole)
+            with team.together(), self.streams.preserved():
+                streams = self.registry.apply(plan, reader)
+        if load.whole:
+            self.clock.resume(load.header, streams)
+        for observer in observers():
+            observer.after_load(self, load)
+        return load
+
+    def _misfits(self, reader: Reader, whole: bool, reshard: bool) -> list[tuple[str, str]]:
+        misfits = self.clock.misfits(reader.header) if whole else []
+        if reader.world_size != ranks.world_size() and not reshard:
+            sizes = f"saved {reader.world_size}, live {ranks.world_size()}"
+            misfits.append(("world size", f"{sizes}; pass reshard=True to go on, not bit-identically"))
+        return misfits
+
+    def _warn_of_other_bits(self, reader: Reader, whole: bool) -> None:
+        if reader.world_size != ranks.world_size():
+            warn(
+                f"The snapshot of {reader.world_size} ranks is loaded on {ranks.world_size()}. Weights "
+                "and optimizer state are exact, but the run is no longer bit-identical."
+            )
+        elif whole:
+            warn_of_changes(reader.header["environment"], self.environment())

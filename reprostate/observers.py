@@ -1,0 +1,96 @@
+"""How anything learns of steps, intervals, dumps and loads: subclass `Observer` and subscribe."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+@dataclass
+class Dump:
+    """One dump. Before it begins, an observer may add to its `notes` or have it `skipped`."""
+
+    path: str
+    notes: dict[str, Any]  # plain values, which go into the snapshot's header
+    skipped: bool = False
+    trees: Mapping[str, Any] | None = field(default=None, repr=False)  # by name, once they are captured
+
+
+@dataclass(frozen=True)
+class Load:
+    """One load that succeeded."""
+
+    path: str
+    header: dict[str, Any]
+    whole: bool  # false with `only=`, which restores no stream and no counter
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return dict(self.header.get("notes", {}))
+
+
+class Observer:
+    """Override what you need. Each method is called on the training thread, on every rank."""
+
+    def created(self, engine: "Engine") -> None:
+        """A State has been created."""
+
+    def closing(self, engine: "Engine") -> None:
+        """The State is about to be dropped."""
+
+    def before_step(self, engine: "Engine") -> None:
+        """A step is about to begin. The streams have not been reseeded for it."""
+
+    def after_step(self, engine: "Engine") -> None:
+        """A step has ended cleanly, and has been counted."""
+
+    def before_interval(self, engine: "Engine") -> None:
+        """`state.interval()` is about to begin."""
+
+    def after_interval(self, engine: "Engine") -> None:
+        """`state.interval()` has ended cleanly, and has been counted."""
+
+    def before_dump(self, engine: "Engine", dump: Dump) -> None:
+        """Nothing has been captured yet."""
+
+    def after_dump(self, engine: "Engine", dump: Dump) -> None:
+        """The dump has returned. One in the background may not be durable yet."""
+
+    def after_load(self, engine: "Engine", load: Load) -> None:
+        """The objects have been restored."""
+
+    def snapshot_opened(self) -> None:
+        """The script has opened a `Snapshot` to read from."""
+
+    def before_writing(self, path: str, deed: str) -> None:
+        """A run is about to write to a folder or URL. `deed` says what for, as in "keeps its run in"."""
+
+    def choose_seed(self) -> int | None:
+        """A seed for `recorded_seed` to keep in place of the one that it would draw."""
+        return None
+
+
+_observers: tuple[Observer, ...] = ()
+
+
+def observers() -> tuple[Observer, ...]:
+    """Those of this process, in the order in which they subscribed."""
+    return _observers
+
+
+def subscribe(observer: Observer) -> None:
+    global _observers
+    _observers += (observer,)
+
+
+@contextmanager
+def subscribed(observer: Observer) -> Iterator[None]:
+    global _observers
+    subscribe(observer)
+    try:
+        yield
+    finally:
+        _observers = tuple(other for other in _observers if other is not observer)

@@ -13,9 +13,7 @@ import torch
 from rich.filesize import decimal
 
 from ..errors import MismatchError, StorageError, UnsupportedStateError, UsageError, columns
-from ..snapshot import Reader, Stored, Tagged, Tree, is_url, normalise
-from ..snapshot.names import LOCK, MANIFEST, MARKER, is_ours
-from ..snapshot.store import storage_errors, store_at
+from ..snapshot import Reader, Stored, Tagged, Tree, is_reserved, is_url, normalise, storage_errors, store_at
 from .keys import Keys
 from .opening import locate, opened, row_major
 from .text import counted, say
@@ -48,7 +46,7 @@ def _target(file: str) -> str:
     path = os.path.realpath(path)
     if file.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         raise UsageError(f"{file!r} is a directory or a device. Name a file, such as model.safetensors.")
-    if is_ours(name := os.path.basename(path)) or name in (LOCK, MANIFEST, MARKER):
+    if is_reserved(os.path.basename(path)):
         raise UsageError(f"{file!r} is named like one of a snapshot's own files. Choose another name.")
     with storage_errors("write", path), contextlib.suppress(FileNotFoundError), open(path, "rb") as old:
         if (head := old.read(9)) and head[7:] != b"\0{":  # the end of the header's length, then its JSON

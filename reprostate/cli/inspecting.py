@@ -7,9 +7,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from ..run import list_snapshots, read_config, read_starts
-from ..snapshot import Reader, Tagged, Tree, stored_in
+from ..snapshot import Reader, Tagged, Tree, is_encrypted, stored_in
 from .keys import Keys
-from .opening import is_encrypted, locate, opened
+from .opening import locate, opened
 from .text import counted, on_ranks, say, say_json, say_table, shortened
 from .values import as_json, brief, kind_of
 

@@ -10,14 +10,12 @@ import torch
 from ..errors import SnapshotNotFoundError, WrongKeyError
 from ..run import is_run, newest_snapshot
 from ..run.directory.layout import LATEST, broken_link
-from ..snapshot import Reader, Stored, is_snapshot, normalise, open_snapshot
-from ..snapshot.manifest import Manifest
-from ..snapshot.store import storage_errors, store_at
+from ..snapshot import Reader, Stored, is_encrypted, is_snapshot, normalise, open_snapshot
 from .keys import VARIABLE, Keys
 from .text import say
 
 
-class Location(NamedTuple):
+class GivenPath(NamedTuple):
     """A run's directory may have been dumped to as well."""
 
     path: str
@@ -33,19 +31,14 @@ class Location(NamedTuple):
         return newest
 
 
-def locate(given: str) -> Location:
+def locate(given: str) -> GivenPath:
     path = normalise(given)
     found = is_snapshot(path)
     if (run := is_run(path)) or found:
-        return Location(path, run, found)
+        return GivenPath(path, run, found)
     raise SnapshotNotFoundError(
         f"There is no snapshot and no run at {path!r}. Name the directory that was given to dump or to Run."
     )
-
-
-def is_encrypted(path: str) -> bool:
-    with storage_errors("read", path):
-        return Manifest.read(store_at(path)).salt is not None
 
 
 @contextlib.contextmanager

@@ -1,16 +1,21 @@
-"""Value tree <-> files. docs/format.md describes what is stored."""
+"""Value tree <-> files. docs/format.md describes what is stored.
 
-from .catalog import stored_in
-from .commit import copy_snapshot, delete_snapshot, is_snapshot
-from .crypto import Secret, checked_secret
-from .digest import digest
-from .memory import checksum
-from .names import LOCK, is_ours
-from .reader import Listing, Reader, open_snapshot
-from .store import PathLike, Store, is_url, normalise, storage_errors, store_at
+Each part uses only those after it: `reading`, `writing`, `files`, `encoding`, `storage`, `tensors`.
+Other packages use `tree` and the names below.
+"""
+
+from .encoding.digest import digest
+from .files.commit import copy_snapshot, delete_snapshot, is_snapshot
+from .files.crypto import Secret, checked_secret
+from .reading.catalog import stored_in
+from .reading.opening import is_encrypted, open_snapshot
+from .reading.reader import Listing, Reader
+from .reading.view import Snapshot
+from .storage.names import LOCK, is_ours, is_reserved
+from .storage.store import PathLike, Store, is_url, normalise, storage_errors, store_at
+from .tensors.dense import checksum
 from .tree import Contents, Shard, Stored, Tagged, Target, Tree
-from .view import Snapshot
-from .writer import Writer
+from .writing.writer import Writer
 
 __all__ = [
     "LOCK",
@@ -32,7 +37,9 @@ __all__ = [
     "copy_snapshot",
     "delete_snapshot",
     "digest",
+    "is_encrypted",
     "is_ours",
+    "is_reserved",
     "is_snapshot",
     "is_url",
     "normalise",

@@ -6,7 +6,7 @@ import os
 import threading
 from unittest import mock
 
-from reprostate.snapshot import disk
+from reprostate.snapshot.storage import disk
 
 OPERATIONS = ("makedirs", "open", "write", "fsync", "replace", "link", "unlink", "listdir", "stat", "rmdir")
 

@@ -9,8 +9,9 @@ import time
 import pytest
 
 from reprostate.errors import StorageError
-from reprostate.snapshot import Snapshot, Writer, delete_snapshot, disk, is_snapshot
-from reprostate.snapshot.store import store_at
+from reprostate.snapshot import Snapshot, Writer, delete_snapshot, is_snapshot
+from reprostate.snapshot.storage import disk
+from reprostate.snapshot.storage.store import store_at
 from tests.processes import Child, Died, in_child
 from tests.snapshot.faults import at_operation, intercepted
 from tests.snapshot.helpers import (
@@ -171,7 +172,7 @@ def test_two_writers_and_a_reader_on_one_path_never_see_a_mixture(tmp_path, kind
 
 def test_a_reader_that_a_replacement_overtakes_starts_again(tmp_path, monkeypatch):
     dump(tmp_path, **version(1))
-    read = disk.Disk.read
+    read = disk.DiskStore.read
 
     def read_then_replace(*args):
         monkeypatch.undo()
@@ -179,7 +180,7 @@ def test_a_reader_that_a_replacement_overtakes_starts_again(tmp_path, monkeypatc
         dump(tmp_path, **version(2))
         return manifest
 
-    monkeypatch.setattr(disk.Disk, "read", read_then_replace)
+    monkeypatch.setattr(disk.DiskStore, "read", read_then_replace)
     assert version_at(tmp_path) == 2
 
 

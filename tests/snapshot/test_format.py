@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from reprostate.errors import CorruptSnapshotError, SnapshotNotFoundError, WrongKeyError
 from reprostate.snapshot import Contents, Shard, Snapshot, Tagged, Writer, digest, is_snapshot, open_snapshot
-from reprostate.snapshot.manifest import VERSION
-from reprostate.snapshot.names import LOCK, MANIFEST, MARKER
+from reprostate.snapshot.files.manifest import VERSION
+from reprostate.snapshot.storage.names import LOCK, MANIFEST, MARKER
 from tests.processes import on_ranks
 from tests.snapshot.helpers import CPU, KEY, bits, dump, file_of, flip
 

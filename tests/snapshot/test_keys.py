@@ -3,12 +3,14 @@ import torch
 import xxhash
 
 from reprostate.errors import CorruptSnapshotError, UsageError, WrongKeyError
-from reprostate.snapshot import Snapshot, Writer, crypto, open_snapshot
-from reprostate.snapshot.files import File, OpenFile
-from reprostate.snapshot.manifest import Manifest, with_checksum
-from reprostate.snapshot.names import MANIFEST
-from reprostate.snapshot.store import store_at
-from reprostate.snapshot.wire import unpack
+from reprostate.snapshot import Snapshot, Writer, open_snapshot
+from reprostate.snapshot.encoding.blobs import DataFile
+from reprostate.snapshot.encoding.wire import unpack
+from reprostate.snapshot.files import crypto
+from reprostate.snapshot.files.data import OpenFile
+from reprostate.snapshot.files.manifest import Manifest, with_checksum
+from reprostate.snapshot.storage.names import MANIFEST
+from reprostate.snapshot.storage.store import store_at
 from tests.snapshot.helpers import KEY, bits, data_files, dump, noise, version, version_at
 
 
@@ -49,7 +51,7 @@ def test_a_passphrase_is_salted_derived_once_and_the_same_however_its_accents_ar
     dump(tmp_path / "a", key="caf\u00e9", writer=writer, **version(2))
     assert writer._key is key and "caf" not in repr(key)
     assert version_at(tmp_path / "a", "cafe\u0301") == 2
-    assert crypto.Key.derive("caf\u00e9").master != key.master
+    assert crypto.MasterKey.derive("caf\u00e9").master != key.master
 
 
 @pytest.mark.parametrize("extra", [-1, 0, 1])
@@ -83,8 +85,8 @@ def test_swapped_chunks_fail_authentication_even_under_a_matching_checksum(tmp_p
     data = (tmp_path / file.name).read_bytes()
     data = data[size : 2 * size] + data[:size] + data[2 * size :]
     (tmp_path / file.name).write_bytes(data)
-    file = File(file.name, file.size, xxhash.xxh3_128_digest(data))
-    opened = OpenFile(store, file, crypto.Key.derive(KEY, manifest.salt))
+    file = DataFile(file.name, file.size, xxhash.xxh3_128_digest(data))
+    opened = OpenFile(store, file, crypto.MasterKey.derive(KEY, manifest.salt))
     with pytest.raises(CorruptSnapshotError, match="fails authentication"):
         opened.check(lambda count: None)
     opened.close()

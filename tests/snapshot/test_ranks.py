@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 
 from reprostate.errors import CorruptSnapshotError, StorageError, UnsupportedStateError, UsageError
-from reprostate.snapshot import Contents, Shard, Snapshot, Tagged, Writer, layout, open_snapshot, writer
-from reprostate.snapshot.manifest import Manifest
-from reprostate.snapshot.names import MANIFEST
+from reprostate.snapshot import Contents, Shard, Snapshot, Tagged, Writer, open_snapshot
+from reprostate.snapshot.files.manifest import Manifest
+from reprostate.snapshot.storage.names import MANIFEST
+from reprostate.snapshot.writing import layout, writer
 from tests.processes import Died, on_ranks
 from tests.snapshot.faults import intercepted
 from tests.snapshot.helpers import (

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from reprostate import CorruptSnapshotError
-from reprostate.snapshot import Snapshot, Writer, layout, open_snapshot
+from reprostate.snapshot import Snapshot, Writer, open_snapshot
+from reprostate.snapshot.writing import layout
 from tests.snapshot.helpers import (
     KEY,
     bits,

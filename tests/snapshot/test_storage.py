@@ -24,8 +24,8 @@ from reprostate.snapshot import (
     open_snapshot,
     remote,
 )
-from reprostate.snapshot.names import MANIFEST, MARKER, new_name
-from reprostate.snapshot.store import store_at
+from reprostate.snapshot.storage.names import MANIFEST, MARKER, new_name
+from reprostate.snapshot.storage.store import store_at
 from tests.snapshot.helpers import (
     CPU,
     KEY,

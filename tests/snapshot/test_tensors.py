@@ -4,8 +4,9 @@ import torch
 from safetensors.torch import load_file
 
 from reprostate.errors import MismatchError
-from reprostate.snapshot import Contents, Snapshot, Tagged, Writer, digest, memory, open_snapshot
-from reprostate.snapshot.dtypes import TORCH_NAMES
+from reprostate.snapshot import Contents, Snapshot, Tagged, Writer, digest, open_snapshot
+from reprostate.snapshot.tensors import dense
+from reprostate.snapshot.tensors.dtypes import TORCH_NAMES
 from tests.snapshot.helpers import CPU, bits, contents, dump, file_of, noise, round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta state|deprecated):UserWarning")
@@ -17,7 +18,7 @@ NUMPY_DTYPES = ["?", "i1", ">u2", "f2", ">f8", "c16", "g", "M8[ns]", "m8[D]", "S
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(memory, "SLAB", 48)
+    monkeypatch.setattr(dense, "SLAB", 48)
 
 
 def views():

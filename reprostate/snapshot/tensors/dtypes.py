@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import UnsupportedStateError
+from ...errors import UnsupportedStateError
 
 Dtype = torch.dtype | np.dtype[Any]
 

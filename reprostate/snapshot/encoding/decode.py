@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .dtypes import data_dtype, numpy_dtype, torch_dtype
-from .files import Place
-from .tree import Stored, Tagged, Tree
+from ..tensors.allocation import row_major
+from ..tensors.dtypes import data_dtype, numpy_dtype, torch_dtype
+from ..tree import Stored, Tagged, Tree
+from .blobs import Extent
 from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, NATIVE, PATHS, SEQUENCES, require, sizes, unpack
 
 _TYPES: dict[str, Any] = {tag: kind for kind, tag in (SEQUENCES | MAPPINGS | PATHS).items()}
 _FACTORIES = {name: factory for factory, name in FACTORY_NAMES.items()}
 
 
-class Block(NamedTuple):
+class ShardBlock(NamedTuple):
     """Where one rank's part of a sharded tensor lies, in the tensor and in the files."""
 
     name: tuple[str, str, str]  # section, object and key: the same on every rank
     offset: tuple[int, ...]
     local: Stored
-    place: Place
+    extent: Extent
 
 
 class Composite(NamedTuple):
@@ -34,17 +35,17 @@ class Composite(NamedTuple):
     parts: list[Stored]
 
 
-Source = Place | Block | Composite
+Source = Extent | ShardBlock | Composite
 
 
 class Decoder:
     """Decodes the trees of one rank, in the order in which they were encoded."""
 
-    def __init__(self, devices: Sequence[str] = (), places: Sequence[Place] = ()) -> None:
+    def __init__(self, devices: Sequence[str] = (), extents: Sequence[Extent] = ()) -> None:
         self.sources: dict[Stored, Source] = {}
         self.blocks: dict[tuple[str, str, str], Stored] = {}
         self._devices = [str(torch.device(device)) for device in devices]
-        self._places: Iterator[Place] = iter(places)
+        self._extents: Iterator[Extent] = iter(extents)
         self._numbered: list[Any] = []
         self._shards: dict[Any, Stored] = {}
         self._owner = ("", "")
@@ -112,42 +113,38 @@ class Decoder:
         return value
 
     def _dense(self, dtype: Any, shape: Any, strides: tuple[int, ...], device: str) -> Stored:
-        place = next(self._places, None)
-        if place is None or place.nbytes != math.prod(sizes(shape)) * dtype.itemsize:
+        extent = next(self._extents, None)
+        if extent is None or extent.nbytes != math.prod(sizes(shape)) * dtype.itemsize:
             raise ValueError("a tensor does not fit its bytes")
         require(len(strides) == len(shape), "strides do not fit their shape")
         require(not str(dtype).startswith("torch.q"), "a quantized tensor lacks its scale")
         stored = Stored(dtype, shape, strides, device)
-        self.sources[stored] = place
+        self.sources[stored] = extent
         return stored
 
     def _composite(self, dtype: str, shape: Any, device: int, form: str, settings: Any, parts: Any) -> Stored:
         stored = Stored(torch_dtype(dtype), sizes(shape), (), self._devices[device], dense=False)
-        dense = [self._dense(torch_dtype(kind), size, _row_major(size), "cpu") for kind, size in parts]
+        dense = [self._dense(torch_dtype(kind), size, row_major(sizes(size)), "cpu") for kind, size in parts]
         require(dense, "a tensor has no parts")
         self.sources[stored] = Composite(form, settings, dense)
         return stored
 
     def _shard(self, key: str, shape: tuple[int, ...], offset: tuple[int, ...], local: Stored) -> Stored:
-        place = self.sources[local]
-        if not isinstance(place, Place) or not isinstance(local.dtype, torch.dtype):
+        extent = self.sources[local]
+        if not isinstance(extent, Extent) or not isinstance(local.dtype, torch.dtype):
             raise ValueError("a shard is not a dense tensor")
         edges = zip(offset, local.shape, shape, strict=True)
         require(
-            all(start + size <= end for start, size, end in edges) or not place.nbytes, "a shard is outside"
+            all(start + size <= end for start, size, end in edges) or not extent.nbytes, "a shard is outside"
         )
         name = (*self._owner, key)
         stored = self._shards.get((local, shape, offset))
         if stored is None:
-            stored = Stored(local.dtype, shape, _row_major(shape), local.device, sharded=True)
+            stored = Stored(local.dtype, shape, row_major(shape), local.device, sharded=True)
             self._shards[local, shape, offset] = stored
-            self.sources[stored] = Block(name, offset, local, place)
+            self.sources[stored] = ShardBlock(name, offset, local, extent)
         self.blocks[name] = stored
         return stored
-
-
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(sizes(shape))))
 
 
 def _atom(tag: str, rest: tuple[Any, ...]) -> Any:

@@ -5,14 +5,14 @@ import tempfile
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO
 
-from ..errors import ReprostateError, UsageError
+from ...errors import ReprostateError, UsageError
 
 _PART = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
 
 
-class Remote:
+class RemoteStore:
     """A `Store`."""
 
     def __init__(self, url: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgpack
 
-from ..errors import CorruptSnapshotError, ReprostateError
-from .tree import FACTORIES
+from ...errors import CorruptSnapshotError, ReprostateError
+from ..tree import FACTORIES
 
 MAX_DEPTH = 100
 

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .decode import Block, Composite, Decoder, Source
-from .files import File, Place, places_in
-from .manifest import Share
-from .memory import overlap
-from .tree import Contents, Stored, Tagged, Tree
-from .wire import MAPPINGS, NATIVE, SEQUENCES, parsing, require, unpack
+from ..encoding.blobs import DataFile, Extent, extents_in
+from ..encoding.decode import Composite, Decoder, ShardBlock, Source
+from ..encoding.wire import MAPPINGS, NATIVE, SEQUENCES, parsing, require, unpack
+from ..files.crypto import plain_size
+from ..files.manifest import Share
+from ..tensors.dense import overlap
+from ..tree import Contents, Stored, Tagged, Tree
 
 
 class Catalog:
@@ -21,7 +22,7 @@ class Catalog:
         self.file, self.world_size, self.share = file, world_size, share
         self._sealed = sealed
         self._contents: dict[int, Contents] = {}
-        self._places: dict[File, list[Place]] = {}
+        self._extents: dict[DataFile, list[Extent]] = {}
         self._blocks: dict[tuple[str, str, str], list[Stored]] = {}
         self.sources: dict[Stored, Source] = {}
         with parsing(file):
@@ -33,7 +34,7 @@ class Catalog:
             share = self.share(rank)
             contents = Contents(self.header, {}, {})
             with parsing(self.file):
-                decoder = Decoder(share.devices, self._places_of(share))
+                decoder = Decoder(share.devices, self._extents_of(share))
                 for section, name, tree in share.trees:
                     require(type(name) is str, "a malformed name")
                     named = {"objects": contents.objects, "own": contents.own}[section]
@@ -44,19 +45,19 @@ class Catalog:
             self._contents[rank] = contents
         return self._contents[rank]
 
-    def _places_of(self, share: Share) -> list[Place]:
+    def _extents_of(self, share: Share) -> list[Extent]:
         require(len({file.name for file in share.files}) == len(share.files), "a rank lists a file twice")
-        places: dict[int, Place] = {}
+        extents: dict[int, Extent] = {}
         for file, numbers in zip(share.files, unpack(share.places), strict=True):
-            if file not in self._places:
-                self._places[file] = places_in(file, self._sealed)
-            places.update(zip(numbers, self._places[file], strict=True))
-        return [places[number] for number in range(len(places))]
+            if file not in self._extents:
+                self._extents[file] = extents_in(file, plain_size(file.size) if self._sealed else file.size)
+            extents.update(zip(numbers, self._extents[file], strict=True))
+        return [extents[number] for number in range(len(extents))]
 
-    def blocks(self, stored: Stored, offset: Sequence[int], shape: Sequence[int]) -> list[Block]:
+    def blocks(self, stored: Stored, offset: Sequence[int], shape: Sequence[int]) -> list[ShardBlock]:
         """Blocks that cover this part of a sharded tensor exactly: the rank's own, if that is enough."""
         own = self.sources[stored]
-        assert isinstance(own, Block)
+        assert isinstance(own, ShardBlock)
         volume = math.prod(shape)
         if not volume:
             return []
@@ -64,11 +65,11 @@ class Catalog:
             return [own]
         for rank in range(self.world_size):
             self.contents(rank)
-        blocks: dict[tuple[tuple[int, ...], tuple[int, ...]], Block] = {}  # replicas count once
+        blocks: dict[tuple[tuple[int, ...], tuple[int, ...]], ShardBlock] = {}  # replicas count once
         with parsing(self.file):
             for other in (stored, *self._blocks[own.name]):
                 block = self.sources[other]
-                assert isinstance(block, Block)
+                assert isinstance(block, ShardBlock)
                 require(
                     (other.dtype, other.shape) == (stored.dtype, stored.shape), "ranks disagree on a shape"
                 )
@@ -78,18 +79,18 @@ class Catalog:
             require(found == volume, f"the shards of {'.'.join(own.name[1:])!r} do not add up to it")
         return sorted(blocks.values(), key=lambda block: block.offset)
 
-    def places(self, stored: Stored) -> list[Place]:
+    def extents(self, stored: Stored) -> list[Extent]:
         """Of all of a leaf's bytes."""
         source = self.sources[stored]
-        if isinstance(source, Place):
+        if isinstance(source, Extent):
             return [source]
         if isinstance(source, Composite):
-            return list(itertools.chain.from_iterable(map(self.places, source.parts)))
+            return list(itertools.chain.from_iterable(map(self.extents, source.parts)))
         blocks = self.blocks(stored, [0] * len(stored.shape), stored.shape)
-        return [block.place for block in blocks or [source]]
+        return [block.extent for block in blocks or [source]]
 
 
-def _covered(block: Block, offset: Sequence[int], shape: Sequence[int]) -> int:
+def _covered(block: ShardBlock, offset: Sequence[int], shape: Sequence[int]) -> int:
     origin = [start - corner for start, corner in zip(block.offset, offset, strict=True)]
     box = overlap(origin, block.local.shape, shape)
     return 0 if box is None else math.prod(edge.stop - edge.start for edge in box)

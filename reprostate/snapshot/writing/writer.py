@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from .. import ranks
-from ..errors import UsageError
-from ..ranks import Team
-from .background import Job
-from .commit import transaction
-from .crypto import Key, Secret, checked_secret
-from .encode import Blob, Encoder
-from .files import File, seen_damaged, write_file
-from .layout import Known, Planned, divide, identity_of, lay_out
-from .manifest import Share, check_size, pack_manifest
-from .memory import SMALL, checksum
+from ... import ranks
+from ...errors import UsageError
+from ...ranks import Team
+from ..encoding.blobs import Blob, DataFile
+from ..encoding.encode import Encoder
+from ..encoding.wire import pack
+from ..files.commit import transaction
+from ..files.crypto import MasterKey, Secret, checked_secret
+from ..files.data import seen_damaged, write_file
+from ..files.manifest import Share, check_size, pack_manifest
+from ..storage.store import PathLike, Store, storage_errors, store_at
+from ..tensors.dense import SMALL, checksum
+from ..threads import CPU_THREADS, IO_THREADS, batches, in_parallel
+from ..tree import Contents
+from .background import BackgroundJob
+from .layout import KnownFile, PlannedFile, divide, identity_of, lay_out
 from .staging import Staging
-from .store import PathLike, Store, storage_errors, store_at
-from .threads import CPU_THREADS, IO_THREADS, batches, in_parallel
-from .tree import Contents
-from .wire import pack
 
 
 class Writer:
@@ -29,10 +30,10 @@ class Writer:
 
     def __init__(self) -> None:
         self._process = os.getpid()
-        self._job: Job | None = None
+        self._job: BackgroundJob | None = None
         self._staging = Staging()
-        self._key: Key | None = None  # of the known files
-        self._known: dict[bytes, Known] = {}
+        self._key: MasterKey | None = None  # of the known files
+        self._known: dict[bytes, KnownFile] = {}
 
     def write(
         self,
@@ -66,12 +67,12 @@ class Writer:
                     then()
 
         if background:
-            self._job = Job(work)
+            self._job = BackgroundJob(work)
         else:
             work()
 
     def wait(self) -> None:
-        """Block until the last write is durable, and raise its error."""
+        """ShardBlock until the last write is durable, and raise its error."""
         if self._process != os.getpid():
             self._process = os.getpid()
             self._staging.abandon()
@@ -87,13 +88,13 @@ class Writer:
             raise
         self._staging.release()
 
-    def key_for(self, secret: Secret, salt: bytes | None) -> Key:
+    def key_for(self, secret: Secret, salt: bytes | None) -> MasterKey:
         """The master key, without deriving it anew if it is the last one. Any salt will do for None."""
         if self._key and self._key.secret == secret and salt in (None, self._key.salt):
             return self._key
-        return Key.derive(secret, salt)
+        return MasterKey.derive(secret, salt)
 
-    def remember(self, files: Iterable[Known], key: Key | None) -> None:
+    def remember(self, files: Iterable[KnownFile], key: MasterKey | None) -> None:
         """Take note of a snapshot's files, in place of those known so far."""
         self._key = key
         self._known = {identity_of(known.file.owner, known.file.table): known for known in files}
@@ -111,12 +112,12 @@ class Writer:
         key = self._agree_on_key(secret, team)
         known = self._known if link and key == self._key else {}
 
-        def provide(planned: Planned) -> Known:
+        def provide(planned: PlannedFile) -> KnownFile:
             file, home, stamp = known.get(planned.identity) or (None, "", None)
             if not (file and stamp) or file.name in seen_damaged or not store.adopt(file.name, home, stamp):
                 file = write_file(store, [blobs[number] for number in planned.numbers], planned.table, key)
                 stamp = store.stamp(file.name)
-            return Known(file, store.path, stamp)
+            return KnownFile(file, store.path, stamp)
 
         @contextlib.contextmanager
         def phase() -> Iterator[None]:
@@ -144,10 +145,10 @@ class Writer:
                     current.commit(pack_manifest(header, shares, key), files)
                     stack.close()
         # What other ranks wrote is remembered too, so that all plan the next dump alike.
-        others = (File("", p.nbytes, b"", blobs[p.numbers[0]].owner, p.table) for p in plan)
-        self.remember([*map(Known, others), *provided], key)
+        others = (DataFile("", p.nbytes, b"", blobs[p.numbers[0]].owner, p.table) for p in plan)
+        self.remember([*map(KnownFile, others), *provided], key)
 
-    def _agree_on_key(self, secret: Secret | None, team: Team) -> Key | None:
+    def _agree_on_key(self, secret: Secret | None, team: Team) -> MasterKey | None:
         key = self.key_for(secret, None) if secret is not None and team.rank == 0 else None
         salt, proof = team.broadcast((key.salt, key.subkey("proof")) if key else (None, None))
         with team.together():
@@ -174,11 +175,13 @@ def _encode(contents: Contents) -> tuple[bytes, Share, list[Blob]]:
     return header, Share([str(device) for device in encoder.devices], trees, b"", []), encoder.blobs
 
 
-def _gather_shares(share: Share, plan: list[Planned], written: dict[bytes, File], team: Team) -> list[Share]:
+def _gather_shares(
+    share: Share, plan: list[PlannedFile], written: dict[bytes, DataFile], team: Team
+) -> list[Share]:
     """Collective. On rank 0, every rank's share with its files, whoever wrote them."""
     places, identities = pack([file.numbers for file in plan]), [file.identity for file in plan]
     reports = team.gather((share.devices, share.trees, places, identities, written))
-    files = {identity: File(*file) for *_, theirs in reports for identity, file in theirs.items()}
+    files = {identity: DataFile(*file) for *_, theirs in reports for identity, file in theirs.items()}
     return [
         Share(devices, trees, places, [files[identity] for identity in identities])
         for devices, trees, places, identities, _ in reports

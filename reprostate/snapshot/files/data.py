@@ -3,66 +3,24 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import xxhash
 
-from ..errors import CorruptSnapshotError
-from .crypto import PLAIN_CHUNK, SEALED_CHUNK, TAG, Key, nonce, plain_size, sealed_size
-from .encode import Blob
-from .memory import ReadInto, aligned, move, pieces
-from .names import new_name
-from .store import Store
-from .wire import pack, require, unpack
+from ...errors import CorruptSnapshotError
+from ..encoding.blobs import Blob, DataFile
+from ..storage.names import new_name
+from ..storage.store import Store
+from ..tensors.dense import ReadInto, aligned, move, pieces
+from .crypto import PLAIN_CHUNK, SEALED_CHUNK, TAG, MasterKey, nonce, sealed_size
 
 _CHUNKS_PER_WRITE = 4
 _CHECK_STEP = 256 << 10  # still in the core's own cache when it is hashed
 
-Entry = tuple[str, str, tuple[int, ...], int, bytes]  # key, safetensors dtype, shape, size, checksum
-
 seen_damaged: set[str] = set()  # by this process, which will not build another snapshot on them
 
 
-class File(NamedTuple):
-    name: str
-    size: int
-    checksum: bytes  # of the bytes as stored, so it can be checked without a key
-    owner: str = ""
-    table: bytes = b""  # its entries, packed, in the order of their bytes
-
-
-class Place(NamedTuple):
-    """Where the bytes of a dense leaf are."""
-
-    file: File
-    start: int
-    nbytes: int
-    key: str
-    checksum: bytes
-
-
-def entry_of(blob: Blob) -> Entry:
-    return blob.key, blob.code, blob.shape, blob.nbytes, blob.checksum
-
-
-def places_in(file: File, sealed: bool) -> list[Place]:
-    entries = unpack(file.table)
-    start = (plain_size(file.size) if sealed else file.size) - sum(entry[3] for entry in entries)
-    require(start >= 8, "a file is smaller than its tensors")
-    places = []
-    for key, _, _, nbytes, checksum in entries:
-        if not (type(key) is str and type(nbytes) is int and nbytes >= 0 and type(checksum) is bytes):
-            raise ValueError("a malformed entry")
-        places.append(Place(file, start, nbytes, key, checksum))
-        start += nbytes
-    return places
-
-
-def table_of(blobs: Sequence[Blob]) -> bytes:
-    return pack([entry_of(blob) for blob in blobs])
-
-
-def write_file(store: Store, blobs: Sequence[Blob], table: bytes, key: Key | None) -> File:
+def write_file(store: Store, blobs: Sequence[Blob], table: bytes, key: MasterKey | None) -> DataFile:
     owner = blobs[0].owner
     name = new_name("sealed") if key else new_name("safetensors", owner)
     header = _header(blobs)
@@ -79,7 +37,7 @@ def write_file(store: Store, blobs: Sequence[Blob], table: bytes, key: Key | Non
         chunks, size = _sealed(chunks, key, name, aligned(sealed_size(len(buffer)))), sealed_size(size)
     hasher = xxhash.xxh3_128()
     store.write(name, size, _hashed(chunks, hasher))
-    return File(name, size, hasher.digest(), owner, table)
+    return DataFile(name, size, hasher.digest(), owner, table)
 
 
 def _header(blobs: Sequence[Blob]) -> bytes:
@@ -109,7 +67,9 @@ def _gathered(stream: Iterable[memoryview], buffer: memoryview) -> Iterator[memo
         yield buffer[:used]
 
 
-def _sealed(stream: Iterable[memoryview], key: Key, name: str, buffer: memoryview) -> Iterator[memoryview]:
+def _sealed(
+    stream: Iterable[memoryview], key: MasterKey, name: str, buffer: memoryview
+) -> Iterator[memoryview]:
     cipher, number = key.cipher(name), 0
     for plain in stream:
         used = 0
@@ -126,7 +86,7 @@ def _hashed(stream: Iterable[memoryview], hasher: xxhash.xxh3_128) -> Iterator[m
         yield chunk
 
 
-def damaged(path: str, file: File, fault: str) -> CorruptSnapshotError:
+def damaged(path: str, file: DataFile, fault: str) -> CorruptSnapshotError:
     seen_damaged.add(file.name)
     holds = f", which holds {file.owner!r}," if file.owner else ""
     return CorruptSnapshotError(
@@ -138,7 +98,7 @@ def damaged(path: str, file: File, fault: str) -> CorruptSnapshotError:
 class OpenFile:
     """A data file, open for reading by any number of threads."""
 
-    def __init__(self, store: Store, file: File, key: Key | None) -> None:
+    def __init__(self, store: Store, file: DataFile, key: MasterKey | None) -> None:
         self._path, self._file = store.path, file
         self._cipher = key.cipher(file.name) if key else None
         self._handle: BinaryIO

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .encode import Blob
-from .memory import SLAB, SMALL, assign, flat, move, shaped
-from .threads import CPU_THREADS, in_parallel
+from ..encoding.blobs import Blob
+from ..tensors.dense import SLAB, SMALL, assign, flat, move, shaped
+from ..threads import CPU_THREADS, in_parallel
 
 _ALIGNMENT = 64
 

@@ -16,5 +16,10 @@ def new_name(suffix: str, label: str = "") -> str:
     return f"{label}.rs{secrets.token_hex(16)}.{suffix}".lstrip(".")
 
 
+def is_reserved(name: str) -> bool:
+    """Whether a snapshot's directory may hold a file of this name."""
+    return name in (MANIFEST, MARKER, LOCK) or is_ours(name)
+
+
 def is_ours(name: str) -> bool:
     return bool(_OURS.fullmatch(name))

@@ -4,13 +4,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from ..errors import CorruptSnapshotError, StorageError, UsageError
-from .crypto import Key
-from .files import File, OpenFile, damaged
+from ...errors import CorruptSnapshotError, StorageError, UsageError
+from ..encoding.blobs import DataFile
+from ..storage.names import MANIFEST, MARKER, is_ours
+from ..storage.store import PathLike, Store, storage_errors, store_at
+from ..threads import IO_THREADS, in_parallel
+from .crypto import MasterKey
+from .data import OpenFile, damaged
 from .manifest import MAX_SIZE, Manifest
-from .names import MANIFEST, MARKER, is_ours
-from .store import PathLike, Store, storage_errors, store_at
-from .threads import IO_THREADS, in_parallel
 
 
 class Transaction:
@@ -117,7 +118,7 @@ def copy_snapshot(source: PathLike, destination: PathLike) -> None:
     with storage_errors(f"copy {origin.path!r} to", target.path):
         manifest = Manifest.read(origin)
 
-        def copy(file: File) -> None:
+        def copy(file: DataFile) -> None:
             if target.stamp(file.name) is not None:  # from an earlier copy, or the source is the target
                 with contextlib.suppress(CorruptSnapshotError):
                     return _adopt_if_whole(target, file)
@@ -132,7 +133,7 @@ def copy_snapshot(source: PathLike, destination: PathLike) -> None:
             current.commit(manifest.data, {file.name for file in manifest.files})
 
 
-def _adopt_if_whole(store: Store, file: File) -> None:
+def _adopt_if_whole(store: Store, file: DataFile) -> None:
     with contextlib.closing(OpenFile(store, file, None)) as opened:
         opened.check(lambda count: None)
         if not store.adopt(file.name, store.path, opened.stamp):
@@ -170,7 +171,7 @@ def replaced(path: str) -> StorageError:
     return StorageError(f"The snapshot {path!r} was replaced or deleted while it was read. Open it again.")
 
 
-def open_file(store: Store, file: File, checksum: bytes, key: Key | None = None) -> OpenFile:
+def open_file(store: Store, file: DataFile, checksum: bytes, key: MasterKey | None = None) -> OpenFile:
     """Open a file of the manifest with this checksum."""
     try:
         return OpenFile(store, file, key)

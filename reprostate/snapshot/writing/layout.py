@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..ranks import Team
-from .encode import Blob
-from .files import File, entry_of, table_of
-from .threads import batches
-from .wire import pack, unpack
+from ...ranks import Team
+from ..encoding.blobs import Blob, DataFile, entry_of, table_of
+from ..encoding.wire import pack, unpack
+from ..threads import batches
 
 FILE_SIZE = 32 << 20
 _SMALLEST_SHARE = 1 << 20
@@ -23,16 +22,16 @@ _MOST_FILES = 64  # of one object, about: beyond that files grow
 _ENTRY_COST = 1024  # in bytes; bounds the header of a file of tiny tensors
 
 
-class Known(NamedTuple):
+class KnownFile(NamedTuple):
     """A file of the last snapshot. With a `stamp`, this process wrote or checked it in `home`."""
 
-    file: File
+    file: DataFile
     home: str = ""
     stamp: Hashable = None
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedFile:
     numbers: list[int]  # of its blobs, in the order of their bytes
     table: bytes
     identity: bytes
@@ -43,7 +42,7 @@ def identity_of(owner: str, table: bytes) -> bytes:
     return xxhash.xxh3_128_digest(pack((owner, table)))
 
 
-def lay_out(blobs: Sequence[Blob], known: dict[bytes, Known], team: Team) -> list[Planned]:
+def lay_out(blobs: Sequence[Blob], known: dict[bytes, KnownFile], team: Team) -> list[PlannedFile]:
     """Collective. Every blob has its checksum."""
     entries = [(blob.owner, entry_of(blob)) for blob in blobs]
     numbers = {entry: number for number, entry in enumerate(entries)}
@@ -99,10 +98,10 @@ def _width(code: str) -> int:
     return {"16": 2, "32": 4, "64": 8}.get(code[-2:], 1)
 
 
-def _planned(numbers: list[int], blobs: Sequence[Blob]) -> Planned:
+def _planned(numbers: list[int], blobs: Sequence[Blob]) -> PlannedFile:
     members = [blobs[number] for number in numbers]
     table = table_of(members)
-    return Planned(numbers, table, identity_of(members[0].owner, table), sum(b.nbytes for b in members))
+    return PlannedFile(numbers, table, identity_of(members[0].owner, table), sum(b.nbytes for b in members))
 
 
 def _count(tokens: list[bytes], team: Team) -> dict[bytes, int]:
@@ -113,7 +112,7 @@ def _count(tokens: list[bytes], team: Team) -> dict[bytes, int]:
     return dict(zip(tokens, mine, strict=True))
 
 
-def divide(plan: Sequence[Planned], known: dict[bytes, Known], team: Team) -> list[Planned]:
+def divide(plan: Sequence[PlannedFile], known: dict[bytes, KnownFile], team: Team) -> list[PlannedFile]:
     """Collective. The files that fall to this rank: each falls to one of those that planned it."""
     offers = [
         (file.identity, file.nbytes, file.identity in known and bool(known[file.identity].stamp))

@@ -3,34 +3,21 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import UnsupportedStateError
-from .dtypes import CODES, TORCH_NAMES, describe_numpy
-from .leaves import can_take_apart, take_apart
-from .memory import Dense
-from .tree import Shard, Tagged, Tree
+from ...errors import UnsupportedStateError
+from ..tensors.composite import can_take_apart, take_apart
+from ..tensors.dense import Dense
+from ..tensors.dtypes import CODES, TORCH_NAMES, describe_numpy
+from ..tree import Shard, Tagged, Tree
+from .blobs import Blob
 from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, NATIVE, PATHS, SEQUENCES, pack
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEY_LIMIT = 1000
-
-
-@dataclass(slots=True, eq=False)
-class Blob:
-    """One entry of a safetensors file."""
-
-    owner: str
-    key: str
-    code: str
-    shape: tuple[int, ...]
-    nbytes: int
-    data: Dense | memoryview
-    checksum: bytes = b""
 
 
 class Encoder:

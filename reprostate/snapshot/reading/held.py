@@ -6,30 +6,31 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from .commit import open_file, was_replaced
-from .crypto import Key
-from .files import File, OpenFile
-from .store import Store, is_url
-from .threads import IO_THREADS, in_parallel
+from ..encoding.blobs import DataFile
+from ..files.commit import open_file, was_replaced
+from ..files.crypto import MasterKey
+from ..files.data import OpenFile
+from ..storage.store import Store, is_url
+from ..threads import IO_THREADS, in_parallel
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-_held: "weakref.WeakSet[OpenFile]" = weakref.WeakSet()  # by the whole process
+_all_held: "weakref.WeakSet[OpenFile]" = weakref.WeakSet()  # by the whole process
 
 
-class Edition:
+class HeldFiles:
     """Beyond a share of the process's descriptors, files are opened by name, and a replacement raises."""
 
-    def __init__(self, store: Store, checksum: bytes, key: Key | None) -> None:
+    def __init__(self, store: Store, checksum: bytes, key: MasterKey | None) -> None:
         self.store, self.checksum, self.key = store, checksum, key
-        self.checked: dict[File, Hashable] = {}  # with the stamp that it had then
+        self.checked: dict[DataFile, Hashable] = {}  # with the stamp that it had then
         self._open: dict[str, OpenFile] = {}
         weakref.finalize(self, _close_all, self._open)
 
     def close(self) -> None:
         _close_all(self._open)
 
-    def hold(self, files: Iterable[File]) -> bool:
+    def hold(self, files: Iterable[DataFile]) -> bool:
         """Open the files ahead, where that is cheap. False if it is too late: the snapshot was replaced."""
         if not is_url(self.store.path):
             for file in files:
@@ -40,7 +41,7 @@ class Edition:
                         return not was_replaced(self.store, self.checksum)
         return True
 
-    def check(self, files: Iterable[File], keep: bool, progress: Progress | None = None) -> None:
+    def check(self, files: Iterable[DataFile], keep: bool, progress: Progress | None = None) -> None:
         unchecked = sorted({file for file in files if file not in self.checked}, key=lambda file: -file.size)
         total, done, lock = sum(file.size for file in unchecked), 0, threading.Lock()
 
@@ -51,7 +52,7 @@ class Edition:
                     done += count
                     progress(done, total)
 
-        def check(file: File) -> None:
+        def check(file: DataFile) -> None:
             with self.opened(file, keep, advance):
                 pass
 
@@ -59,7 +60,7 @@ class Edition:
 
     @contextlib.contextmanager
     def opened(
-        self, file: File, keep: bool, advance: Callable[[int], None] = lambda count: None
+        self, file: DataFile, keep: bool, advance: Callable[[int], None] = lambda count: None
     ) -> Iterator[OpenFile]:
         """The file, checked. One thread at a time may ask for a file."""
         held = self._open.get(file.name)
@@ -76,19 +77,19 @@ class Edition:
             if not held:
                 opened.close()
 
-    def _keep(self, file: File, opened: OpenFile) -> OpenFile:
+    def _keep(self, file: DataFile, opened: OpenFile) -> OpenFile:
         self._open[file.name] = opened
-        _held.add(opened)
+        _all_held.add(opened)
         return opened
 
 
 def _has_room() -> bool:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return limit == resource.RLIM_INFINITY or len(_held) < limit // 2
+    return limit == resource.RLIM_INFINITY or len(_all_held) < limit // 2
 
 
 def _close_all(files: dict[str, OpenFile]) -> None:
     while files:
         _, opened = files.popitem()
-        _held.discard(opened)
+        _all_held.discard(opened)
         opened.close()

@@ -9,10 +9,10 @@ import threading
 import traceback
 from collections.abc import Callable
 
-_unclaimed: "set[Job]" = set()
+_unclaimed: "set[BackgroundJob]" = set()
 
 
-class Job:
+class BackgroundJob:
     def __init__(self, work: Callable[[], None]) -> None:
         self._error: BaseException | None = None
         self._process = os.getpid()
@@ -35,7 +35,7 @@ class Job:
             self._done.set()
 
     def wait(self) -> None:
-        """Block until the work is done, and raise its error, once. In a forked child, do neither."""
+        """ShardBlock until the work is done, and raise its error, once. In a forked child, do neither."""
         if self._process == os.getpid():
             self._done.wait()
             _unclaimed.discard(self)

@@ -4,17 +4,17 @@ import contextlib
 import copy
 from typing import Any
 
-from ..errors import MismatchError, SnapshotNotFoundError
-from ..observers import observers
-from ..ranks import Team
+from ...errors import MismatchError, SnapshotNotFoundError
+from ...observers import observers
+from ...ranks import Team
+from ..encoding.wire import MAPPINGS, NATIVE, SEQUENCES, parsing
+from ..files.crypto import Secret
+from ..files.manifest import Manifest
+from ..storage.store import PathLike, storage_errors
+from ..tensors.dense import CPU
+from ..tree import Stored, Tagged, Tree
 from .catalog import stored_in
-from .crypto import Secret
-from .manifest import Manifest
-from .memory import CPU
-from .reader import open_reader
-from .store import PathLike, storage_errors
-from .tree import Stored, Tagged, Tree
-from .wire import MAPPINGS, NATIVE, SEQUENCES, parsing
+from .opening import open_reader
 
 
 class Snapshot:
@@ -78,20 +78,20 @@ class Snapshot:
 
     def check(self) -> None:
         """Read every file, and raise `CorruptSnapshotError`, naming it, if one is damaged or missing."""
-        edition = self._reader._edition
+        held = self._reader.held
         with storage_errors("read", self._reader.path), contextlib.suppress(SnapshotNotFoundError):
-            if Manifest.read(edition.store).checksum == edition.checksum:
-                edition.close()  # what counts is what the files' names lead to now
-        edition.checked.clear()
+            if Manifest.read(held.store).checksum == held.checksum:
+                held.close()  # what counts is what the files' names lead to now
+        held.checked.clear()
         self._reader.check()
 
     def _header(self, name: str) -> Any:
-        with parsing(self._reader._catalog.file):
+        with parsing(self._reader.catalog.file):
             return self._reader.header[name]
 
     def _plain(self, tree: Tree) -> Any:
         leaves = self._reader.read(dict.fromkeys(stored_in([tree], extras=False), CPU))
-        with parsing(self._reader._catalog.file):
+        with parsing(self._reader.catalog.file):
             return _plain(tree, leaves, {})
 
 

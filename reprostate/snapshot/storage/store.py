@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import BinaryIO, Protocol
 
-from ..errors import ReprostateError, StorageError, UsageError
+from ...errors import ReprostateError, StorageError, UsageError
 
 PathLike = str | os.PathLike[str]
 
@@ -76,11 +76,11 @@ class Store(Protocol):
 
 
 def store_at(path: PathLike) -> Store:
-    from .disk import Disk
-    from .remote import Remote
+    from .disk import DiskStore
+    from .remote import RemoteStore
 
     path = normalise(path)
-    return Remote(path) if is_url(path) else Disk(path)
+    return RemoteStore(path) if is_url(path) else DiskStore(path)
 
 
 @contextmanager

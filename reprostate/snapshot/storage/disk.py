@@ -19,7 +19,7 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
 _turns: dict[tuple[int, str], object] = {}
 
 
-class Disk:
+class DiskStore:
     """A `Store`."""
 
     def __init__(self, path: str) -> None:
@@ -104,7 +104,7 @@ class Disk:
             return False  # the directory would not be whole by itself
         if self.stamp(name) is None:
             try:
-                if Disk(home).stamp(name) != stamp:
+                if DiskStore(home).stamp(name) != stamp:
                     return False
                 os.link(os.path.join(home, name), self._at(name))
             except OSError:  # another device, no hard links, or deleted just now: writing it will do

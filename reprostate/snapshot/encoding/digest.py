@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import xxhash
 
-from ..errors import UnsupportedStateError
-from .dtypes import TORCH_NAMES, describe_numpy
+from ...errors import UnsupportedStateError
+from ..tensors.composite import take_apart
+from ..tensors.dense import checksum
+from ..tensors.dtypes import TORCH_NAMES, describe_numpy
+from ..tree import Shard, Tagged, Tree
 from .encode import encode_atom
-from .leaves import take_apart
-from .memory import checksum
-from .tree import Shard, Tagged, Tree
 from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, NATIVE, SEQUENCES, pack
 
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..errors import (
+from ...errors import (
     CorruptSnapshotError,
     SnapshotNotFoundError,
     UnsupportedStateError,
     UsageError,
     WrongKeyError,
 )
-from .crypto import SALT, Key, Secret, nonce
-from .files import File
-from .names import MANIFEST, MARKER, is_ours
-from .store import Store
-from .wire import pack, parsing, require, sizes, unpack
+from ..encoding.blobs import DataFile
+from ..encoding.wire import pack, parsing, require, sizes, unpack
+from ..storage.names import MANIFEST, MARKER, is_ours
+from ..storage.store import Store
+from .crypto import SALT, MasterKey, Secret, nonce
 
 VERSION = 1
 MAX_SIZE = 1 << 30
@@ -31,12 +31,12 @@ class Share(NamedTuple):
     devices: Sequence[str]
     trees: Sequence[tuple[str, str, bytes]]  # section, name, packed tree
     places: bytes  # for each of `files`, the numbers of the blobs in it, packed
-    files: Sequence[File]
+    files: Sequence[DataFile]
 
 
-def pack_manifest(header: bytes, shares: Sequence[Share], key: Key | None) -> bytes:
+def pack_manifest(header: bytes, shares: Sequence[Share], key: MasterKey | None) -> bytes:
     parts: dict[bytes, int] = {}  # what ranks have in common is stored once
-    files: dict[File, int] = {}
+    files: dict[DataFile, int] = {}
     ranks = [
         {
             "devices": share.devices,
@@ -80,7 +80,7 @@ class Manifest:
 
     path: str
     data: bytes
-    files: list[File]
+    files: list[DataFile]
     salt: bytes | None
     _name: str
     _body: bytes
@@ -115,7 +115,7 @@ class Manifest:
                     f"The snapshot {path!r} has format {version}, and this release reads up to {VERSION}. "
                     "Upgrade reprostate."
                 )
-            files = [File(name, sizes((size,))[0], checksum) for name, size, checksum in outer["files"]]
+            files = [DataFile(name, sizes((size,))[0], checksum) for name, size, checksum in outer["files"]]
             require(all(is_ours(file.name) for file in files), "it names a file that is not a snapshot's")
             require(all(type(file.checksum) is bytes for file in files), "a malformed checksum")
             if outer["encryption"] is None:
@@ -128,7 +128,7 @@ class Manifest:
     def checksum(self) -> bytes:
         return self.data[-_CHECKSUM:]
 
-    def unlock(self, key: Key | None) -> tuple[bytes, list[Share]]:
+    def unlock(self, key: MasterKey | None) -> tuple[bytes, list[Share]]:
         """The header and every rank's share."""
         with parsing(f"{self.path}/{MANIFEST}"):
             body = unpack(self._decrypted(key) if key else self._body)
@@ -149,7 +149,7 @@ class Manifest:
             require(shares, "it holds no rank")
             return body["header"], shares
 
-    def _decrypted(self, key: Key) -> bytes:
+    def _decrypted(self, key: MasterKey) -> bytes:
         from cryptography.exceptions import InvalidTag
 
         rows = [(file.name, file.size, file.checksum) for file in self.files]

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..errors import UsageError
+from ...errors import UsageError
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -30,7 +30,7 @@ def checked_secret(secret: object) -> Secret | None:
 
 
 @dataclass(frozen=True)
-class Key:
+class MasterKey:
     """The master key. It encrypts nothing itself: each message has a key of its own, so no nonce recurs."""
 
     salt: bytes
@@ -38,7 +38,7 @@ class Key:
     master: bytes = field(repr=False)
 
     @classmethod
-    def derive(cls, secret: Secret, salt: bytes | None = None) -> "Key":
+    def derive(cls, secret: Secret, salt: bytes | None = None) -> "MasterKey":
         from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
         salt = salt or os.urandom(SALT)

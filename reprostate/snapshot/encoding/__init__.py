@@ -1,0 +1,1 @@
+"""Value trees as msgpack, with their tensors and arrays set aside as blobs."""

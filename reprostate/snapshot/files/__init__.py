@@ -1,0 +1,1 @@
+"""The stored format: data files, the manifest, their encryption, and the protocol that commits them."""

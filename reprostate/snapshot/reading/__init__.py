@@ -1,0 +1,1 @@
+"""Loading: from a snapshot to value trees and live tensors."""

@@ -1,0 +1,1 @@
+"""The bytes of tensors and arrays, whatever their dtype, strides, layout and device."""

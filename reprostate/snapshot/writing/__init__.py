@@ -1,0 +1,1 @@
+"""Dumping: from value trees to a committed snapshot."""

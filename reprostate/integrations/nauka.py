@@ -6,8 +6,7 @@ import nauka.exp
 
 from ..errors import warn
 from ..run import newest_snapshot
-from ..snapshot import PathLike, Secret, normalise
-from ..snapshot.store import store_at
+from ..snapshot import PathLike, Secret, normalise, store_at
 from ..state import State
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
-from ..snapshot import PathLike, Secret, normalise
-from ..snapshot.crypto import checked_secret
+from ..snapshot import PathLike, Secret, checked_secret, normalise
 from .arguments.config import as_config, as_names
 from .arguments.options import Options
 from .arguments.retention import EarlyStopping, Keep

@@ -5,7 +5,7 @@ import pytest
 
 import reprostate as rs
 from reprostate.run import is_run, list_snapshots, read_starts
-from reprostate.snapshot.remote import Remote
+from reprostate.snapshot.storage.remote import RemoteStore
 from tests.run.training import Crash, count, crash, damage, rows, snapshots, starts, train
 from tests.snapshot.conftest import place, s3  # noqa: F401
 
@@ -68,7 +68,7 @@ def break_method(patch, name):
     def fail(*args):
         raise ConnectionError("down")
 
-    patch.setattr(Remote, name, fail)
+    patch.setattr(RemoteStore, name, fail)
 
 
 def test_an_outage_costs_a_warning_and_the_mirror_catches_up(tmp_path, url, monkeypatch):

@@ -12,9 +12,9 @@ OPERATIONS = ("makedirs", "open", "write", "fsync", "replace", "link", "unlink",
 
 
 @contextlib.contextmanager
-def intercepted(around):
-    """Have `around(name, perform, *args)` stand in for each file operation, one at a time."""
-    lock = threading.RLock()
+def intercepted(around, one_at_a_time=True):
+    """Have `around(name, perform, *args)` stand in for each file operation."""
+    lock = threading.RLock() if one_at_a_time else contextlib.nullcontext()
 
     class System:
         def __getattr__(self, name):
@@ -52,7 +52,7 @@ def held_back():
             assert go.wait(60)
         return perform()
 
-    with intercepted(around):
+    with intercepted(around, one_at_a_time=False):  # a stalled write must not stall the test's own looks
         try:
             yield go.set
         finally:

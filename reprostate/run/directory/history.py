@@ -8,8 +8,7 @@ from typing import Any
 from ...engine import Engine
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
 from ...ranks import Team
-from ...snapshot import copy_snapshot, is_snapshot
-from ...snapshot.store import storage_errors, store_at
+from ...snapshot import copy_snapshot, is_snapshot, storage_errors, store_at
 from ..arguments.options import Options
 from ..arguments.retention import ranked
 from .layout import (

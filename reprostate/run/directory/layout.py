@@ -8,8 +8,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from ...errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
-from ...snapshot import PathLike, Secret, is_snapshot, normalise, open_snapshot
-from ...snapshot.store import storage_errors, store_at
+from ...snapshot import PathLike, Secret, is_snapshot, normalise, open_snapshot, storage_errors, store_at
 
 ABORT = "abort.txt"
 BEST = "best"

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ...errors import UsageError, warn
-from ...snapshot.store import storage_errors, store_at
+from ...snapshot import storage_errors, store_at
 from .layout import place_aside
 
 Row = tuple[int, dict[str, dict[str, Any]]]  # a step, and its values by stream

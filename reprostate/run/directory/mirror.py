@@ -4,10 +4,17 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 
 from ...errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, UsageError, warn
-from ...snapshot import Secret, copy_snapshot, delete_snapshot, is_snapshot, is_url
-from ...snapshot.names import LOCK as DUMP_LOCK
-from ...snapshot.names import is_ours
-from ...snapshot.store import storage_errors, store_at
+from ...snapshot import LOCK as DUMP_LOCK
+from ...snapshot import (
+    Secret,
+    copy_snapshot,
+    delete_snapshot,
+    is_ours,
+    is_snapshot,
+    is_url,
+    storage_errors,
+    store_at,
+)
 from .layout import (
     ABORT,
     BEST,

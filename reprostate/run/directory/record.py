@@ -15,9 +15,7 @@ from ... import ranks
 from ...engine import Engine
 from ...errors import UsageError, warn
 from ...observers import observers
-from ...snapshot import PathLike, is_snapshot, is_url, normalise
-from ...snapshot.names import is_ours
-from ...snapshot.store import storage_errors, store_at
+from ...snapshot import PathLike, is_ours, is_snapshot, is_url, normalise, storage_errors, store_at
 from ..arguments.config import check_config, differences
 from ..arguments.options import Options
 from . import provenance

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ...accelerator import accelerator
 from ...errors import MismatchError, UsageError
 from ..encoding.blobs import DataFile, Extent
 from ..encoding.decode import Composite, ShardBlock
@@ -101,7 +102,7 @@ class Reader:
                     fill(target, read, extent.start, shape, origin)
 
         for device in devices:  # other threads copy on other streams
-            torch.cuda.synchronize(device)
+            accelerator().synchronize(device)
         files = sorted(copies, key=lambda file: -file.size)
         with storage_errors("read", self.path):
             in_parallel(copy, files, CPU_THREADS if files and files[0].size > 1 << 20 else 1)

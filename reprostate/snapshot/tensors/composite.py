@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...internals.composites import coo_parts, empty_per_channel, empty_per_tensor
 from .dense import CPU, flat, move
 
 _COMPRESSED = {
@@ -28,8 +29,8 @@ def take_apart(tensor: torch.Tensor) -> tuple[str, list[Any], dict[str, torch.Te
         parts = {"values": values, "scales": scales, "zero_points": zero_points}
         return "per_channel", [tensor.q_per_channel_axis()], parts
     if tensor.is_sparse:  # not coalesced first: that would change the order of later sums
-        parts = {"indices": tensor._indices(), "values": tensor._values()}
-        return "sparse_coo", [tensor.is_coalesced()], parts
+        indices, values = coo_parts(tensor)
+        return "sparse_coo", [tensor.is_coalesced()], {"indices": indices, "values": values}
     form = str(tensor.layout).removeprefix("torch.")
     return form, [], {name: getattr(tensor, name)() for name in (*_COMPRESSED[form][1:], "values")}
 
@@ -57,15 +58,11 @@ def put_together(
     if source is None or values.nbytes != -(-math.prod(shape) * dtype.itemsize // _PER_BYTE.get(dtype, 1)):
         raise ValueError("the quantized values do not fit their shape")
     if form == "per_tensor":
-        tensor = torch._empty_affine_quantized(
-            shape, scale=settings[0], zero_point=settings[1], dtype=dtype, device=CPU
-        )
+        tensor = empty_per_tensor(shape, dtype, settings[0], settings[1])
     else:
         if not parts[1].shape == parts[2].shape == (shape[settings[0]],):
             raise ValueError("the scales do not fit the channels")
-        tensor = torch._empty_per_channel_affine_quantized(
-            shape, scales=parts[1], zero_points=parts[2], axis=settings[0], dtype=dtype, device=CPU
-        )
+        tensor = empty_per_channel(shape, dtype, parts[1], parts[2], settings[0])
     raw = torch.empty(0, dtype=torch.uint8, device=CPU).set_(tensor.untyped_storage())
     target = flat(raw)
     assert target is not None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ...accelerator import accelerator
 from ..encoding.blobs import Blob
 from ..tensors.dense import SLAB, SMALL, assign, flat, move, shaped
 from ..threads import CPU_THREADS, in_parallel
@@ -16,7 +17,7 @@ _ALIGNMENT = 64
 class Staging:
     def __init__(self) -> None:
         self._memory = memoryview(b"")
-        self._unpin: weakref.finalize[[int], Staging] | None = None
+        self._unpin: weakref.finalize[[], Staging] | None = None
 
     def stage(self, blobs: Sequence[Blob]) -> None:
         """Point every blob at a copy of its bytes. Copies from a device still need its stream synced."""
@@ -54,9 +55,7 @@ class Staging:
         if pinned and not self._unpin:
             # Not `pin_memory`, whose allocator rounds the size up to a power of two.
             address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-            cudart = torch.cuda.cudart()
-            torch.cuda.check_error(cudart.cudaHostRegister(address, len(self._memory), 1))
-            self._unpin = weakref.finalize(self, cudart.cudaHostUnregister, address)
+            self._unpin = weakref.finalize(self, accelerator().pin_region(address, len(self._memory)))
             self._unpin.atexit = False
 
     def release(self) -> None:

@@ -4,9 +4,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-
 from ... import ranks
+from ...accelerator import accelerator
 from ...errors import UsageError
 from ...ranks import Team
 from ..encoding.blobs import Blob, DataFile
@@ -57,8 +56,8 @@ class Writer:
             if background:
                 self._staging.stage(blobs)
             for device in share.devices:
-                if device.startswith("cuda"):  # other threads copy on other streams
-                    torch.cuda.current_stream(device).synchronize()
+                if accelerator().owns(device):  # other threads copy on other streams
+                    accelerator().current_stream(device).synchronize()
 
         def work() -> None:
             self._dump(store, team, header, share, blobs, secret, link)

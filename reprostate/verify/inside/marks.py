@@ -27,8 +27,7 @@ from ...capture.walk import is_atom
 from ...data import DataLoader
 from ...ema import EMA
 from ...seeds import GENERATORS, get_state
-from ...snapshot import Shard, Tagged, digest
-from ...snapshot.memory import checksum
+from ...snapshot import Shard, Tagged, checksum, digest
 from .source import is_ours, is_users_class
 
 SEQUENCES = (list, tuple, deque)

@@ -18,6 +18,7 @@ nav:
   - comparison.md
   - benchmarks.md
   - format.md
+  - glossary.md
   - api.md
   - architecture.md
 theme:

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from . import sharding
 from .errors import UsageError
-from .wrappers import submodules, unwrap
+from .internals import dtensor, fsdp
+from .internals.modules import buffers_of, parameters_of, submodules, unwrap
+from .internals.optim import lerp_all
 
 
 class EMA:
@@ -49,7 +50,7 @@ class EMA:
         self._model = unwrap(model)
         if any(map(nn.parameter.is_lazy, self._model.parameters())):
             raise UsageError("The model has lazy layers. Run one batch through it before making its EMA.")
-        self._sharded = any(map(sharding.is_fsdp, self._model.modules()))
+        self._sharded = any(map(fsdp.is_fsdp, self._model.modules()))
         self.module = _copy(self._model, self._sharded).eval().requires_grad_(False)
         self.decay, self.updates = decay, 0
         self._warmup, self._buffers, self._swapped = warmup, buffers, False
@@ -57,7 +58,7 @@ class EMA:
     @torch.no_grad()
     def update(self) -> None:
         """Move the average towards the model."""
-        self._require_unswapped("update the EMA")
+        require_unswapped(self, "update the EMA")
         decay = min(self.decay, (1 + self.updates) / (1 + self._warmup + self.updates))
         groups: defaultdict[object, tuple[list[torch.Tensor], list[torch.Tensor]]]
         groups = defaultdict(lambda: ([], []))
@@ -72,7 +73,7 @@ class EMA:
             else:
                 average.copy_(live)
         for averages, lives in groups.values():
-            torch._foreach_lerp_(averages, lives, 1 - decay)
+            lerp_all(averages, lives, 1 - decay)
         self.updates += 1
 
     @contextmanager
@@ -81,7 +82,7 @@ class EMA:
 
         This is for evaluating through a compiled or wrapped model. Its `training` flags stay as they are.
         """
-        self._require_unswapped("swap it in again")
+        require_unswapped(self, "swap it in again")
         with torch.no_grad():
             kept = [live.clone() for _, live, _ in self._pairs()]
             self._put([average for average, _, _ in self._pairs()])
@@ -104,35 +105,34 @@ class EMA:
     def _pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, bool]]:
         """(average, live, is a buffer). Looked up each time, since a module may rebind its buffers."""
         if self._sharded:
-            sharding.reshard(self._model)
-            sharding.reshard(self.module)
+            fsdp.reshard(self._model)
+            fsdp.reshard(self.module)
         copies, seen = dict(submodules(self.module)), set()
         for prefix, module in submodules(self._model):
-            for kind in ("_parameters", "_buffers"):
-                for key, live in getattr(module, kind).items():
+            for table in (parameters_of, buffers_of):
+                for key, live in table(module).items():
                     if live is None:
                         continue
-                    slots = getattr(copies.get(prefix), kind, {})
+                    slots = table(copies[prefix]) if prefix in copies else {}
                     if key not in slots:
                         raise UsageError(f"The model has gained {prefix}{key} since its EMA was made.")
-                    if kind == "_buffers" and (slots[key] is None or slots[key].shape != live.shape):
+                    if table is buffers_of and (slots[key] is None or slots[key].shape != live.shape):
                         slots[key] = live.detach().clone()
                     if id(average := slots[key]) not in seen:
                         seen.add(id(average))
                         if self._sharded:
-                            average, live = sharding.local(average), sharding.local(live)
-                        yield average, live, kind == "_buffers"
+                            average, live = dtensor.local(average), dtensor.local(live)
+                        yield average, live, table is buffers_of
 
     @torch.no_grad()
     def _put(self, values: list[torch.Tensor]) -> None:
         for (_, live, _), value in zip(self._pairs(), values, strict=True):
             live.copy_(value)
 
-    def _require_unswapped(self, action: str) -> None:
-        if self._swapped:
-            raise UsageError(
-                f"Inside ema.swapped() the model holds the average. Leave the block to {action}."
-            )
+
+def require_unswapped(ema: EMA, action: str) -> None:
+    if ema._swapped:
+        raise UsageError(f"Inside ema.swapped() the model holds the average. Leave the block to {action}.")
 
 
 def _copy(model: nn.Module, sharded: bool) -> nn.Module:
@@ -140,7 +140,7 @@ def _copy(model: nn.Module, sharded: bool) -> nn.Module:
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
         for module in model.modules()
-        for value in (*vars(module).values(), *module._buffers.values())
+        for value in (*vars(module).values(), *buffers_of(module).values())
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    return sharding.copy_sharded(model, memo) if sharded else deepcopy(model, memo)
+    return fsdp.copy_sharded(model, memo) if sharded else deepcopy(model, memo)

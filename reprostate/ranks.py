@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from . import errors
 from .errors import ReprostateError, UsageError
+from .internals.distributed import world_timeout
 
 
 def _distributed() -> bool:
@@ -145,12 +145,5 @@ def team(purpose: str) -> Team:
     teams = _teams.setdefault(dist.group.WORLD, {})
     if purpose not in teams:
         with _all_must_call():
-            teams[purpose] = Team(dist.new_group(backend="gloo", timeout=_timeout()))
+            teams[purpose] = Team(dist.new_group(backend="gloo", timeout=world_timeout()))
     return teams[purpose]
-
-
-def _timeout() -> timedelta:
-    """The timeout that the user gave `init_process_group`; torch has no public way to read it."""
-    world: Any = dist.group.WORLD
-    timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
-    return timeout

@@ -1,7 +1,18 @@
-"""Live objects to value trees and back: one adapter for each kind of object."""
+"""Live objects to value trees and back."""
 
-from .objects import register_adapter
-from .optimizers import is_optimizer
-from .registry import Registry
+from .adapters.loaders import SAMPLER
+from .adapters.objects import FOREIGN, has_state_dict, register_adapter
+from .adapters.optimizers import is_optimizer
+from .registry import INFO, Registry
+from .walks import is_atom
 
-__all__ = ["Registry", "is_optimizer", "register_adapter"]
+__all__ = [
+    "FOREIGN",
+    "INFO",
+    "SAMPLER",
+    "Registry",
+    "has_state_dict",
+    "is_atom",
+    "is_optimizer",
+    "register_adapter",
+]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from ..wrappers import submodules, wrapped_name
+from ..internals.modules import children_of, parameters_of, submodules, wrapped_name
 
 
 def plain_name(root: nn.Module, name: str) -> str:
@@ -15,7 +15,7 @@ def plain_name(root: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != wrapped_name(module):
             parts.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = None if module is None else children_of(module).get(part)
     return ".".join(parts)
 
 
@@ -39,7 +39,7 @@ def _parameters(name: str, obj: object, inside: bool = False) -> Iterator[tuple[
     if isinstance(obj, nn.Module):
         for prefix, module in submodules(obj, f"{name}."):
             yield from (
-                (prefix + key, value) for key, value in module._parameters.items() if value is not None
+                (prefix + key, value) for key, value in parameters_of(module).items() if value is not None
             )
     elif isinstance(obj, torch.Tensor):
         yield name, obj

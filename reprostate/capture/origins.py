@@ -19,10 +19,11 @@ from typing import Any
 
 import torch
 
+from ..internals.modules import buffers_of, submodules
+from ..introspect import Edge, Node, attributes, walk
 from ..seeds import GENERATORS, Streams
 from ..snapshot.tree import ATOMS
-from ..wrappers import submodules
-from .memory import ARRAYS
+from .destinations import ARRAYS
 
 NAMESPACES = (Namespace, SimpleNamespace)
 
@@ -30,11 +31,11 @@ NAMESPACES = (Namespace, SimpleNamespace)
 Label = str | tuple[str, str]
 
 
-def attributes(record: Any) -> dict[str, Any]:
+def fields_of(record: Any) -> dict[str, Any]:
     """Of a namespace or a dataclass, with or without slots."""
     names = [field.name for field in fields(record)] if is_dataclass(record) else []
     declared = {name: getattr(record, name) for name in names if hasattr(record, name)}
-    return {**declared, **getattr(record, "__dict__", {})}
+    return declared | attributes(record)
 
 
 def _slots(value: object) -> Iterable[tuple[Any, Any]]:
@@ -43,11 +44,13 @@ def _slots(value: object) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, (list, tuple, deque)):
         return enumerate(value)
     if isinstance(value, torch.nn.Module):
-        return [(prefix, part._buffers) for prefix, part in submodules(value) if type(part._buffers) is dict]
+        return [
+            (prefix, buffers_of(part)) for prefix, part in submodules(value) if type(buffers_of(part)) is dict
+        ]
     if isinstance(value, (torch.optim.Optimizer, torch.utils.data.Sampler)):
         return [(key, item) for key, item in vars(value).items() if isinstance(item, ARRAYS)]
     if isinstance(value, NAMESPACES) or is_dataclass(type(value)):
-        return attributes(value).items()
+        return fields_of(value).items()
     return ()
 
 
@@ -79,18 +82,19 @@ class Origins:
 
     def note(self, objects: Mapping[str, object]) -> None:
         """Set-up has ended for those of the objects that are new."""
-        pending: list[tuple[tuple[object, ...], object]] = [
-            ((name,), obj) for name, obj in objects.items() if self._roots.get(name) is not obj
-        ]
+        new = {name: obj for name, obj in objects.items() if self._roots.get(name) is not obj}
         self._roots = dict(objects)
-        for _, obj in pending:
+        for obj in new.values():
             self._held.pop(id(obj), None)
-        while pending:
-            path, container = pending.pop()
-            if id(container) not in self._held:
-                items = {key: item for key, item in _slots(container) if type(item) not in ATOMS}
-                self._held[id(container)] = {key: self._add((*path, key), it) for key, it in items.items()}
-                pending += (((*path, key), item) for key, item in items.items() if _slots(item))
+        for _ in walk(new, self._enter, last_first=True):  # the order decides the labels, which are stored
+            pass
+
+    def _enter(self, node: Node) -> list[Edge]:
+        if id(node.value) in self._held:
+            return []
+        path, items = node.keys, {key: item for key, item in _slots(node.value) if type(item) not in ATOMS}
+        self._held[id(node.value)] = {key: self._add((*path, key), item) for key, item in items.items()}
+        return [Edge("", key, item) for key, item in items.items() if _slots(item)]
 
     def _add(self, path: tuple[object, ...], value: object) -> Origin:
         origin = Origin(path, value)

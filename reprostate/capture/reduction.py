@@ -15,9 +15,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import warn
-from ..wrappers import submodules
-from .memory import View, view_of
-from .place import Place
+from ..internals.distributed import has_communication_hook
+from ..internals.modules import submodules
+from .destinations import View, view_of
+from .location import Location
 
 _registered: WeakSet[nn.Module] = WeakSet()
 
@@ -27,7 +28,7 @@ def pin_reductions(name: str, root: nn.Module, wanted: bool) -> None:
         if not isinstance(module, DistributedDataParallel) or module in _registered:
             continue
         _registered.add(module)
-        if wanted and not module._get_ddp_logging_data().get("comm_hook"):
+        if wanted and not has_communication_hook(module):
             module.register_comm_hook(module.process_group, sum_in_rank_order)
         else:
             cause = "keeps its own communication hook" if wanted else "is registered with pin_reduction=False"
@@ -64,7 +65,7 @@ def sum_in_rank_order(
     return work.get_future().then(finish)  # type: ignore[no-any-return]
 
 
-def unregistered_wrappers(captured: Mapping[View, Place]) -> list[str]:
+def unregistered_wrappers(captured: Mapping[View, Location]) -> list[str]:
     """Warnings for parameters that are saved without the DDP around them, which nothing else points to."""
     classes = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
     wrappers = [it for it in gc.get_referrers(*classes) if type(it) in classes and it not in _registered]

@@ -13,30 +13,21 @@ from ..ranks import rank, world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
 from ..snapshot.tree import Contents, Stored, Tagged, Target, Tree
-from .containers import CONTAINER
-from .generators import GENERATOR
-from .loaders import LOADER, SAMPLER
-from .modules import MODULE
-from .objects import FOREIGN, OBJECT
-from .optimizers import OPTIMIZER, PARTITION
+from .adapters import ADAPTERS
+from .adapters.modules import MODULE
+from .adapters.optimizers import OPTIMIZER, PARTITION
+from .adapters.records import IMMUTABLES, RECORD, is_frozen
+from .adapters.training import AVERAGE, SCHEDULER
+from .location import Location
 from .origins import Origins
-from .place import Place
-from .records import IMMUTABLES, RECORD, is_frozen
 from .reduction import pin_reductions, unregistered_wrappers
-from .tensors import TENSOR
-from .training import AVERAGE, SCALER, SCHEDULER
-from .walk import Build, Capture, Restore, is_atom, type_name, unsupported
+from .walks import Build, Capture, Restore, is_atom, type_name, unsupported
 
-# The first that accepts a value gets it.
-ADAPTERS = (
-    *(FOREIGN, TENSOR, CONTAINER, MODULE, LOADER, AVERAGE, PARTITION, OPTIMIZER, SCHEDULER, SCALER),
-    *(GENERATOR, SAMPLER, OBJECT, RECORD, *IMMUTABLES),
-)
 INFO = "state.info"
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     names: list[str]
     restore: Restore
     streams: Build
@@ -47,7 +38,7 @@ class Plan:
 
     @property
     def wanted(self) -> dict[Stored, Target]:
-        return self.restore.memory.targets
+        return self.restore.destinations.targets
 
 
 class Registry:
@@ -104,6 +95,10 @@ class Registry:
         capture = Capture(ADAPTERS, self.everything, Origins())
         return {name: digest(_tree(capture, name)) for name in self.objects}
 
+    def tree_of(self, name: str) -> Tree:
+        """What a dump would hold of one object. It runs the object's own `state_dict`."""
+        return _tree(Capture(ADAPTERS, self.objects, Origins()), name)
+
     def capture(self, header: dict[str, Tree], streams: Tree) -> Contents:
         self._require_whole()
         self._note_origins()
@@ -121,7 +116,7 @@ class Registry:
         own = {"info": trees[INFO], "streams": streams}
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 
-    def plan(self, reader: Reader, only: list[str] | None) -> Plan:
+    def plan(self, reader: Reader, only: list[str] | None) -> LoadPlan:
         """Find every misfit and where each tensor goes. Nothing is changed."""
         resharded = reader.world_size != world_size()
         contents = reader.contents(0 if resharded else rank())
@@ -131,7 +126,7 @@ class Registry:
         restore = Restore(ADAPTERS, live, self._origins, resharded)
         names = sorted({*saved, *live} if only is None else {*only})
         for name in names:
-            place = Place((name,), top=True)
+            place = Location((name,), top=True)
             if name in saved and name in live:
                 tree = _whole(reader, name, saved[name]) if resharded else saved[name]
                 restore.plan(tree, live[name], place)
@@ -142,9 +137,9 @@ class Registry:
                     place, f"neither saved nor registered; saved are {', '.join(contents.objects)}"
                 )
         streams = contents.own["streams"] if only is None and not resharded else None
-        return Plan(names, restore, restore.plan(streams, None, Place(("streams",))))
+        return LoadPlan(names, restore, restore.plan(streams, None, Location(("streams",))))
 
-    def apply(self, plan: Plan, reader: Reader) -> Any:
+    def apply(self, plan: LoadPlan, reader: Reader) -> Any:
         """Restore the objects. Returns the streams' state, if they are to have it."""
         self._half_restored.update(plan.names)
         self._settled, self._just_loaded = False, True
@@ -186,7 +181,7 @@ class Registry:
 
 
 def _tree(capture: Capture, name: str) -> Tree:
-    place = Place((name,), top=True)
+    place = Location((name,), top=True)
     try:
         return capture.tree(capture.objects[name], place)
     except RecursionError:

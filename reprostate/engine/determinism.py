@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ import torch
 
 from ..accelerator import accelerator
 from ..errors import UsageError, warn
+from ..internals.compilers import inductor_config, set_script_optimizer
 from ..version import __version__
 
 Deterministic = bool | Literal["warn"]
@@ -27,14 +27,13 @@ def make_deterministic(mode: Deterministic, undo: ExitStack) -> None:
     undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     torch.set_deterministic_debug_mode("warn" if mode == "warn" else "error")
     # TorchScript rewrites a graph after its first calls in each process, and then it rounds differently.
-    undo.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
-    torch._C._set_graph_executor_optimize(False)
+    undo.callback(set_script_optimizer, set_script_optimizer(False))
     flags: list[tuple[Any, str, bool]] = [
         (torch.backends.cudnn, "benchmark", False),
         (torch.backends.cudnn, "deterministic", True),
     ]
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # older releases of torch raise without it
-    inductor = sys.modules.get("torch._inductor.config")
+    inductor = inductor_config()
     if inductor is None:
         variables["TORCHINDUCTOR_DETERMINISTIC"] = "1"
     elif hasattr(inductor, "deterministic"):

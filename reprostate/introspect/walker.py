@@ -49,6 +49,7 @@ def walk(
     visits: int = 1,
     identity: Callable[[Any], int] = id,
     seen: dict[int, list[Any]] | None = None,
+    last_first: bool = False,
 ) -> Iterator[Node]:
     """A node for each root, and for each edge that the policy gives, nearest first.
 
@@ -59,11 +60,12 @@ def walk(
         identity: Says which objects count as one.
         seen: The visits so far, by identity, which the walk adds to. Each list holds the object
             once for each visit, and so keeps its id from being used again.
+        last_first: Go depth first, from the last edge to the first.
     """
     seen = {} if seen is None else seen
     queue = deque(Node(None, Edge(name, name, root)) for name, root in roots.items())
     while queue:
-        node = queue.popleft()
+        node = queue.pop() if last_first else queue.popleft()
         before = seen.setdefault(identity(node.value), [])
         node.first, enter = not before, len(before) < visits
         if enter:

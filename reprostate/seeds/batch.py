@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .generators import _TORCH_WORDS_AT, _WORDS, Generator, _bits, get_state, set_state
+from ..internals.generators import WORDS, seed_and_words
+from .generators import Generator, bits_of, get_state, set_state
 
 Undo = Callable[[], object]
-_Twister = ctypes.c_char * (4 * _WORDS + 4)
-_END = _WORDS.to_bytes(4, "little")  # the position at which a Twister makes new words
+_Twister = ctypes.c_char * (4 * WORDS + 4)
+_END = WORDS.to_bytes(4, "little")  # the position at which a Twister makes new words
 
 
 def batch_bytes(password: str, salt: str, size: int) -> bytes:
@@ -43,7 +44,7 @@ def set_aside(generators: Iterable[Generator]) -> list[Undo]:
 def set_initial_seed(password: str) -> None:
     """Choose what `torch.initial_seed()` reports, without moving the stream."""
     state = torch.default_generator.get_state()
-    state.numpy().view(np.uint64)[0] = batch_int(password, "initial_seed", 8) >> 1
+    seed_and_words(state)[0][0] = batch_int(password, "initial_seed", 8) >> 1
     torch.default_generator.set_state(state)
 
 
@@ -63,7 +64,7 @@ def _set_aside(generator: Generator) -> Undo:
 
 
 def _seed_torch(generator: torch.Generator, password: str, salt: str) -> None:
-    data = batch_bytes(password, salt, 8 + 4 * _WORDS)
+    data = batch_bytes(password, salt, 8 + 4 * WORDS)
     seed = int.from_bytes(data[:8], "little") >> 1
     if generator is torch.default_generator or generator.device.type == "cpu":
         state, head, words = _torch_state()  # manual_seed would use the seed's low 32 bits only
@@ -77,8 +78,7 @@ def _seed_torch(generator: torch.Generator, password: str, salt: str) -> None:
 def _torch_state() -> tuple[torch.Tensor, NDArray[np.uint64], NDArray[np.uint64]]:
     """A freshly seeded state to write into, with views of its seed and its words."""
     state = torch.Generator().get_state()
-    fields = state.numpy().view(np.uint64)
-    return state, fields[:1], fields[_TORCH_WORDS_AT // 8 :][:_WORDS]
+    return state, *seed_and_words(state)
 
 
 def _seed_python(generator: random.Random, password: str, salt: str) -> None:
@@ -86,7 +86,7 @@ def _seed_python(generator: random.Random, password: str, salt: str) -> None:
 
 
 def _seed_numpy(generator: np.random.Generator | np.random.BitGenerator, password: str, salt: str) -> None:
-    bits: Any = _bits(generator)
+    bits: Any = bits_of(generator)
     spawner = bits.seed_seq if type(bits.seed_seq) is np.random.SeedSequence else np.random.SeedSequence(0)
     np.random.SeedSequence.__init__(spawner, batch_int(password, salt, 16))  # `spawn` draws from it
     bits.state = type(bits)(spawner).state
@@ -98,7 +98,7 @@ def _seed_legacy(generator: np.random.RandomState, password: str, salt: str) -> 
         fresh = np.random.RandomState(type(generator._bit_generator)(batch_int(password, salt, 16)))
         generator.set_state(fresh.get_state(legacy=False))
     else:
-        _write(generator, twister, batch_bytes(password, salt, 4 * _WORDS) + _END)
+        _write(generator, twister, batch_bytes(password, salt, 4 * WORDS) + _END)
 
 
 def _set_legacy_aside(generator: np.random.RandomState) -> Undo:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..internals.generators import WORDS, seed_and_words
 from .derive import derive, derive_int64
 
 Generator = (
@@ -20,9 +21,6 @@ GENERATORS = (
     np.random.BitGenerator,
 )
 
-_WORDS = 624  # of 32 bits, in a Mersenne Twister
-_TORCH_WORDS_AT = 24  # in the bytes of torch's CPU generator; private to torch, so a test pins it
-
 
 def get_state(generator: Generator) -> Any:
     """The whole state as plain data, with any cached Gaussian and NumPy's count of spawned children."""
@@ -32,7 +30,7 @@ def get_state(generator: Generator) -> Any:
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    bits = _bits(generator)
+    bits = bits_of(generator)
     spawner = bits.seed_seq
     return {**bits.state, "spawner": spawner.state if isinstance(spawner, np.random.SeedSequence) else None}
 
@@ -45,7 +43,7 @@ def set_state(generator: Generator, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        bits = _bits(generator)
+        bits = bits_of(generator)
         bits.state = state
         if state["spawner"] and isinstance(bits.seed_seq, np.random.SeedSequence):
             # Its attributes are read-only, and a bit generator cannot be given another.
@@ -58,20 +56,20 @@ def seed_generator(generator: Generator, password: str, salt: str) -> None:
         generator.manual_seed(derive_int64(password, salt))
         if generator.device.type == "cpu":  # where a seed counts for its low 32 bits only
             state = generator.get_state()
-            state.numpy()[_TORCH_WORDS_AT:].view(np.uint64)[:_WORDS] = _words(password, salt)
+            seed_and_words(state)[1][:] = _words(password, salt)
             generator.set_state(state)
     elif isinstance(generator, random.Random):
-        generator.setstate((3, (*_words(password, salt).tolist(), _WORDS), None))
+        generator.setstate((3, (*_words(password, salt).tolist(), WORDS), None))
     elif not isinstance(generator, np.random.RandomState):
-        set_state(generator, get_state(_fresh(type(_bits(generator)), password, salt)))
+        set_state(generator, get_state(_fresh(type(bits_of(generator)), password, salt)))
     elif isinstance(generator._bit_generator, np.random.MT19937):
-        generator.set_state(("MT19937", _words(password, salt).tolist(), _WORDS, 0, 0.0))
+        generator.set_state(("MT19937", _words(password, salt).tolist(), WORDS, 0, 0.0))
     else:
         fresh = np.random.RandomState(_fresh(type(generator._bit_generator), password, salt))
         set_state(generator, get_state(fresh))
 
 
-def _bits(generator: np.random.Generator | np.random.BitGenerator) -> np.random.BitGenerator:
+def bits_of(generator: np.random.Generator | np.random.BitGenerator) -> np.random.BitGenerator:
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
@@ -80,4 +78,4 @@ def _fresh(kind: type[np.random.BitGenerator], password: str, salt: str) -> np.r
 
 
 def _words(password: str, salt: str) -> NDArray[np.uint32]:
-    return np.frombuffer(derive(password, salt, 4 * _WORDS), "<u4")
+    return np.frombuffer(derive(password, salt, 4 * WORDS), "<u4")

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import SequentialSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...capture.walk import is_atom
+from ...capture import is_atom
 from ...engine import Engine
 from ...seeds import get_state, set_state
 from ..protocol import IN_A_LOOP, STREAMS, Entry

@@ -22,8 +22,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...capture import is_optimizer
-from ...capture.walk import is_atom
+from ...capture import is_atom, is_optimizer
 from ...data import DataLoader
 from ...ema import EMA
 from ...seeds import GENERATORS, get_state

@@ -4,11 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ...capture.loaders import SAMPLER
-from ...capture.objects import FOREIGN, has_state_dict
-from ...capture.origins import Origins
-from ...capture.registry import ADAPTERS, _tree
-from ...capture.walk import Capture
+from ...capture import FOREIGN, SAMPLER, has_state_dict
 from ...engine import Engine
 from ...snapshot import Tagged
 from ..protocol import INFO
@@ -50,7 +46,7 @@ def final_trees(engine: Engine) -> dict[str, Any]:
     trees, objects = {}, engine.registry.objects
     for name in objects:
         with suppress(Exception):  # the process group may be gone
-            trees[name] = _tree(Capture(ADAPTERS, objects, Origins()), name)
+            trees[name] = engine.registry.tree_of(name)
     return trees
 
 

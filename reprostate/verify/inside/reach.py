@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...capture.walk import is_atom
+from ...capture import is_atom
 from ...engine import Engine
 from ..protocol import STREAMS
 from .marks import CODE, SEQUENCES, attributes, is_machinery, kind_of

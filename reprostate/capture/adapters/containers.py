@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..seeds import GENERATORS
-from ..snapshot.tree import ATOMS, CONTAINERS, FACTORIES, Tagged, Tree
-from .origins import Origin
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
+from ...internals import modules
+from ...seeds import GENERATORS
+from ...snapshot.tree import ATOMS, CONTAINERS, FACTORIES, Tagged, Tree
+from ..location import Location
+from ..origins import Origin
+from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
 
 
 def capture_slots(
-    capture: Capture, owner: object, slots: Iterable[tuple[Any, Any]], place: Place
+    capture: Capture, owner: object, slots: Iterable[tuple[Any, Any]], place: Location
 ) -> list[Tree]:
     held = capture.origins.of(owner)
     trees = []
@@ -31,7 +32,7 @@ def capture_slots(
     return trees
 
 
-def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None, place: Place) -> Build:
+def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None, place: Location) -> Build:
     """`live` is in the slot now, and `origin` is what set-up put there."""
     origins, label = restore.origins, repr(place.path) if origin else None
     if rebound := isinstance(saved, Tagged) and saved.kind == "rebound":
@@ -55,7 +56,11 @@ def _must_be_filled(restore: Restore, saved: Tree, live: object) -> bool:
 
 
 def plan_slots(
-    restore: Restore, owner: object, saved: Iterable[tuple[Any, Tree]], live: Mapping[Any, Any], place: Place
+    restore: Restore,
+    owner: object,
+    saved: Iterable[tuple[Any, Tree]],
+    live: Mapping[Any, Any],
+    place: Location,
 ) -> Build:
     """Builds a list of the values. `live` is what `owner` holds now, under the keys of `saved`."""
     held = restore.origins.of(owner)
@@ -75,7 +80,7 @@ def plan_slots(
     return build
 
 
-def may_fill(restore: Restore, live: object, place: Place) -> bool:
+def may_fill(restore: Restore, live: object, place: Location) -> bool:
     """Claim a live container for a saved one; no second one gets it."""
     if not place.reuse or id(live) in restore.claimed:
         return False
@@ -86,10 +91,10 @@ def may_fill(restore: Restore, live: object, place: Place) -> bool:
 def is_view(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.base is not None
-    return isinstance(value, torch.Tensor) and value._base is not None
+    return isinstance(value, torch.Tensor) and modules.is_view(value)
 
 
-def _capture_key(capture: Capture, key: object, place: Place) -> Tree:
+def _capture_key(capture: Capture, key: object, place: Location) -> Tree:
     if type(key) in ATOMS:
         return key
     tree = capture.tree(key, place / "keys()")
@@ -105,7 +110,7 @@ def _is_plain(tree: Tree) -> bool:
     return all(map(_is_plain, tree)) if isinstance(tree, (tuple, frozenset)) else is_atom(tree)
 
 
-def _capture(capture: Capture, value: Any, place: Place) -> Tree:
+def _capture(capture: Capture, value: Any, place: Location) -> Tree:
     if isinstance(value, bytearray):
         return bytearray(value)
     if isinstance(value, (set, frozenset)):
@@ -119,7 +124,7 @@ def _capture(capture: Capture, value: Any, place: Place) -> Tree:
     return _like(value, items)
 
 
-def _plan(restore: Restore, saved: Any, live: Any, place: Place) -> Build:
+def _plan(restore: Restore, saved: Any, live: Any, place: Location) -> Build:
     keeps_factory = isinstance(saved, Tagged)
     saved = saved.value if keeps_factory else saved
     if id(saved) in restore.builds and not place.top:
@@ -144,7 +149,7 @@ def _plan(restore: Restore, saved: Any, live: Any, place: Place) -> Build:
     return build
 
 
-def _plan_items(restore: Restore, saved: Any, live: Any, place: Place) -> Build:
+def _plan_items(restore: Restore, saved: Any, live: Any, place: Location) -> Build:
     if isinstance(saved, bytearray):
         return lambda: saved
     if isinstance(saved, (set, frozenset)):

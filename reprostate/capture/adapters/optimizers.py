@@ -13,17 +13,14 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from ..snapshot.tree import Stored, Tagged, Tree
-from .memory import view_of
+from ...internals import optim
+from ...internals.distributed import overlaps_with_ddp
+from ...snapshot.tree import Stored, Tagged, Tree
+from ..destinations import view_of
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, has_method, type_name, unsupported
 from .objects import capture_attributes, has_state_dict, left_out, plan_attributes, plan_loader
-from .place import Place
 from .tensors import plan_gradient
-from .walk import Adapter, Build, Capture, Restore, has_method, type_name, unsupported
-
-# Attributes of torch's own that are no state, or that are saved in another way.
-_SKIPPED = frozenset(
-    {"state", "param_groups", "step", "_opt_called", "_params", "_numel_cache", "_zero_grad_profile_name"}
-)
 
 
 def is_optimizer(value: Any) -> bool:
@@ -60,13 +57,11 @@ def _is_torchs(optimizer: object) -> bool:
 def _attributes(optimizer: object) -> dict[str, Any]:
     if _is_zero(optimizer):
         return {}
-    skipped = _SKIPPED if isinstance(optimizer, Optimizer) else {"step"}
+    saved_apart = ("state", "param_groups") if isinstance(optimizer, Optimizer) else ()
     return {
         key: value
         for key, value in vars(optimizer).items()
-        if key not in skipped
-        and not key.startswith(("_optimizer_", "_warned_"))
-        and not isinstance(value, Logger)
+        if not (key in saved_apart or optim.is_bookkeeping(key) or isinstance(value, Logger))
     }
 
 
@@ -99,8 +94,8 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _capture(capture: Capture, optimizer: Any, place: Place) -> Tagged:
-    if _is_zero(optimizer) and optimizer._overlap_with_ddp:
+def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
+    if _is_zero(optimizer) and overlaps_with_ddp(optimizer):
         raise unsupported(place, "a ZeRO optimizer that overlaps with DDP", "Pass overlap_with_ddp=False.")
     place = place._replace(internal=True, top=False)
     parameters = _parameters(capture, optimizer)
@@ -137,7 +132,7 @@ def _capture(capture: Capture, optimizer: Any, place: Place) -> Tagged:
 
 
 def _capture_loose(
-    capture: Capture, optimizer: object, parameters: dict[str, torch.Tensor], place: Place
+    capture: Capture, optimizer: object, parameters: dict[str, torch.Tensor], place: Location
 ) -> Tree:
     """For parameters of no registered module: the gradient, and the values too under a wrapper."""
     loose = {name: it for name, it in parameters.items() if id(it) not in capture.parameter_labels}
@@ -150,13 +145,12 @@ def _capture_loose(
 def _knows_more(optimizer: object, opaque: bool) -> bool:
     if not isinstance(optimizer, Optimizer):
         return has_state_dict(optimizer)
-    hooked = any(
-        value for key, value in vars(optimizer).items() if key.endswith("hooks") and "state_dict" in key
+    return optim.has_state_dict_hooks(optimizer) or (
+        opaque and type(optimizer).state_dict is not Optimizer.state_dict
     )
-    return hooked or (opaque and type(optimizer).state_dict is not Optimizer.state_dict)
 
 
-def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Place) -> Build:
+def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> Build:
     place, extra = place._replace(internal=True, reuse=True, top=False), saved.extra
     if extra["class"] != type_name(optimizer):
         return restore.misfit(place, f"saved {extra['class']}, live {type_name(optimizer)}")
@@ -208,7 +202,7 @@ def _compare_groups(restore: Restore, saved: Tagged, optimizer: object, live: di
 
 
 def _plan_groups(
-    restore: Restore, saved: Tree, optimizer: Optimizer, parameters: list[torch.Tensor], place: Place
+    restore: Restore, saved: Tree, optimizer: Optimizer, parameters: list[torch.Tensor], place: Location
 ) -> None:
     """Groups that training added are rebuilt."""
     holder = optimizer.param_groups
@@ -231,7 +225,7 @@ def _plan_groups(
 
 
 def _plan_state(
-    restore: Restore, saved: Tree, optimizer: Any, parameters: dict[str, torch.Tensor], place: Place
+    restore: Restore, saved: Tree, optimizer: Any, parameters: dict[str, torch.Tensor], place: Location
 ) -> None:
     holder, named = _state(optimizer), list(parameters.items())
     on_device = {
@@ -259,7 +253,7 @@ def _plan_state(
                     and counter.device == "cpu"
                     and counter.shape == () != _shape(like)
                 ):
-                    restore.memory.want(counter, torch.device("cpu"))
+                    restore.destinations.want(counter, torch.device("cpu"))
         builds[key] = restore.plan(tree, holder.get(key), (place / "state" / name)._replace(like=like))
     restore.placements.append(
         partial(_refill, holder, {}, lambda: {key: build() for key, build in builds.items()})
@@ -267,7 +261,7 @@ def _plan_state(
     _keep_attribute(restore, optimizer, "state")
 
 
-def _plan_attributes(restore: Restore, extra: Tree, optimizer: Any, place: Place) -> None:
+def _plan_attributes(restore: Restore, extra: Tree, optimizer: Any, place: Location) -> None:
     plan_attributes(restore, optimizer, extra["attributes"], place)
     saved = {*extra["attributes"], *extra["opaque"]}
     # torch's own gain attributes from release to release, never in training.
@@ -277,7 +271,7 @@ def _plan_attributes(restore: Restore, extra: Tree, optimizer: Any, place: Place
         for key in later:
             vars(optimizer).pop(key, None)
         if isinstance(optimizer, Optimizer):
-            vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it was stepped first
+            optim.mark_as_stepped(optimizer)
 
     restore.placements.append(put)
 

@@ -16,10 +16,10 @@ import torch
 
 from ..errors import ReprostateError, UnsupportedStateError
 from ..snapshot.tree import ATOMS, CONTAINERS, Stored, Tagged, Target, Tree
-from .memory import ARRAYS, Memory, View
+from .destinations import ARRAYS, Destinations, View
+from .location import Location
 from .names import parameter_names
 from .origins import Origins
-from .place import Place
 
 # Gives a restored value. It can be called once the tensors have been read, and always gives the same object.
 Build = Callable[[], Any]
@@ -30,8 +30,8 @@ Read = Callable[[Mapping[Stored, Target]], Mapping[Stored, Any]]
 class Adapter:
     kind: str  # the stored name, so it never changes
     accepts: Callable[[Any], bool]
-    capture: Callable[["Capture", Any, Place], Tree]
-    plan: Callable[["Restore", Any, Any, Place], Build]  # must change nothing
+    capture: Callable[["Capture", Any, Location], Tree]
+    plan: Callable[["Restore", Any, Any, Location], Build]  # must change nothing
     creates: bool = False  # it can do without a live object of its kind
 
 
@@ -49,7 +49,7 @@ def has_method(value: object, name: str) -> bool:
     return False
 
 
-def unsupported(place: Place, what: str, remedy: str = "") -> UnsupportedStateError:
+def unsupported(place: Location, what: str, remedy: str = "") -> UnsupportedStateError:
     remedy = remedy or "Give its class state_dict and load_state_dict, or call rs.register_adapter for it."
     return UnsupportedStateError(f"{place} is {what}, which cannot be saved exactly. {remedy}")
 
@@ -92,13 +92,13 @@ class Capture(_Walk):
     def __init__(self, adapters: Sequence[Adapter], objects: Mapping[str, object], origins: Origins) -> None:
         super().__init__(adapters, objects, origins)
         self.hazards: list[str] = []  # why a resume may be inexact
-        self.captured: dict[View, Place] = {}
+        self.captured: dict[View, Location] = {}
         self.modules: dict[str, torch.nn.Module] = {}
-        self.trained: dict[View, Place] = {}  # parameters that something else has to capture
+        self.trained: dict[View, Location] = {}  # parameters that something else has to capture
         self._trees: dict[int, tuple[object, Tree]] = {}  # holds each value, so that no id is used again
         self._open: set[int] = set()
 
-    def tree(self, value: object, place: Place) -> Tree:
+    def tree(self, value: object, place: Location) -> Tree:
         if is_atom(value):
             return value
         key = id(value)
@@ -133,20 +133,20 @@ class Restore(_Walk):
         super().__init__(adapters, objects, origins)
         self.resharded = resharded
         self.misfits: list[tuple[str, str]] = []
-        self.memory = Memory()
+        self.destinations = Destinations()
         self.placements: list[Callable[[], object]] = []  # ours: exact, in place, and safe to repeat
-        self.loaders: list[tuple[Place, Callable[[], object]]] = []  # the objects' own
+        self.loaders: list[tuple[Location, Callable[[], object]]] = []  # the objects' own
         self.reread: list[Stored] = []  # tensors that those loaders may overwrite
         self.builds: dict[int, Build] = {}  # by saved container, so that one met twice is one object
         self.claimed = set(self.labels)  # live objects that a saved one will fill
         self.classes: dict[tuple[str, str], Any] = {}  # of records, by their saved name
         self._kinds = {adapter.kind: adapter for adapter in adapters}
 
-    def misfit(self, place: Place, text: str) -> Build:
+    def misfit(self, place: Location, text: str) -> Build:
         self.misfits.append((str(place), text))
         return lambda: None
 
-    def plan(self, saved: Tree, live: object, place: Place) -> Build:
+    def plan(self, saved: Tree, live: object, place: Location) -> Build:
         if is_atom(saved):
             return lambda: saved
         kind = (
@@ -178,7 +178,7 @@ class Restore(_Walk):
 
     def apply(self, read: Read) -> None:
         """Our placements run last, so that no loader's casts or new objects outlive the load."""
-        self.memory.values.update(read(self.memory.targets))
+        self.destinations.values.update(read(self.destinations.targets))
         self._place()
         for place, loader in self.loaders:
             try:
@@ -189,7 +189,7 @@ class Restore(_Walk):
                     "half restored, so steps and dumps are refused until a load succeeds."
                 ) from error
         if self.loaders:
-            read({stored: self.memory.filled(stored) for stored in self.reread if stored.dense})
+            read({stored: self.destinations.filled(stored) for stored in self.reread if stored.dense})
             self._place()
 
     def _place(self) -> None:

@@ -15,11 +15,11 @@ from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from ..snapshot.tree import Tagged, Tree
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..origins import NAMESPACES, fields_of
+from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
 from .containers import capture_slots, may_fill, plan_slots
-from .origins import NAMESPACES, attributes
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
 
 
 def _class_name(cls: type) -> tuple[str, str]:
@@ -49,7 +49,7 @@ def _find(restore: Restore, name: tuple[str, str], live: object, accepts: Callab
     return restore.classes[name]
 
 
-def _undefined(restore: Restore, name: tuple[str, str], place: Place) -> Build:
+def _undefined(restore: Restore, name: tuple[str, str], place: Location) -> Build:
     return restore.misfit(place, f"saved a {'.'.join(name)}; define or import that class before the load")
 
 
@@ -61,15 +61,15 @@ def is_frozen(cls: Any) -> bool:
     return is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[union-attr]
 
 
-def _capture_record(capture: Capture, record: object, place: Place) -> Tree:
-    slots = attributes(record)
+def _capture_record(capture: Capture, record: object, place: Location) -> Tree:
+    slots = fields_of(record)
     trees = dict(zip(slots, capture_slots(capture, record, slots.items(), place), strict=True))
     # A frozen one may be a key, so its tree has to be hashable too.
     value = tuple(trees.items()) if is_frozen(type(record)) else trees
     return Tagged("record", value, _class_name(type(record)))
 
 
-def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Place) -> Build:
+def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
     key, trees = id(saved.value), dict(saved.value)
     if isinstance(saved.value, dict) and key in restore.builds and not place.top:
         return restore.builds[key]
@@ -82,7 +82,7 @@ def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Place) -> Bu
         return restore.misfit(place, f"live fields {', '.join(new)} were not saved")
     same = type(live) is cls
     in_place = place.top or (same and not is_frozen(cls) and may_fill(restore, live, place))
-    values = plan_slots(restore, live, trees.items(), attributes(live) if same else {}, place)
+    values = plan_slots(restore, live, trees.items(), fields_of(live) if same else {}, place)
 
     def fill(record: object) -> object:
         getattr(record, "__dict__", {}).clear()
@@ -101,12 +101,12 @@ def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def _capture_named_tuple(capture: Capture, value: tuple[Any, ...], place: Place) -> Tree:
+def _capture_named_tuple(capture: Capture, value: tuple[Any, ...], place: Location) -> Tree:
     trees = capture_slots(capture, value, enumerate(value), place)
     return Tagged("namedtuple", tuple(trees), _class_name(type(value)))
 
 
-def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Place) -> Build:
+def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
     cls = _find(restore, saved.extra, live, _is_named_tuple)
     if cls is None:
         return _undefined(restore, saved.extra, place)
@@ -117,13 +117,13 @@ def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Place) 
     return cache(lambda: tuple.__new__(cls, values()))
 
 
-def _capture_enum(capture: Capture, member: Enum, place: Place) -> Tree:
+def _capture_enum(capture: Capture, member: Enum, place: Location) -> Tree:
     # A combination of flags has no member of its own, only a value.
     value = member.value if is_atom(member.value) else member.name
     return Tagged("enum", value, _class_name(type(member)))
 
 
-def _plan_enum(restore: Restore, saved: Tagged, live: object, place: Place) -> Build:
+def _plan_enum(restore: Restore, saved: Tagged, live: object, place: Location) -> Build:
     cls = _find(restore, saved.extra, live, lambda cls: issubclass(cls, Enum))
     if cls is None:
         return _undefined(restore, saved.extra, place)
@@ -146,13 +146,13 @@ _LITERALS: dict[type, tuple[Callable[[Any], Tree], Callable[[Any], object]]] = {
 }
 
 
-def _capture_literal(capture: Capture, value: object, place: Place) -> Tree:
+def _capture_literal(capture: Capture, value: object, place: Location) -> Tree:
     if isinstance(value, datetime) and not isinstance(value.tzinfo, timezone | None):
         raise unsupported(place, "a datetime in a named time zone", "Convert it to UTC.")
     return Tagged("literal", _LITERALS[type(value)][0](value), type(value).__name__)
 
 
-def _plan_literal(restore: Restore, saved: Tagged, live: object, place: Place) -> Build:
+def _plan_literal(restore: Restore, saved: Tagged, live: object, place: Location) -> Build:
     value = {cls.__name__: parse for cls, (_, parse) in _LITERALS.items()}[saved.extra](saved.value)
     return lambda: value
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     path: tuple[object, ...]
     # This is the registered object itself, which nothing can replace.
     top: bool = False
@@ -16,8 +16,8 @@ class Place(NamedTuple):
     # The parameter whose device and sharding a new tensor takes.
     like: torch.Tensor | None = None
 
-    def __truediv__(self, key: object) -> "Place":
-        return Place((*self.path, key), False, self.reuse, self.internal, self.like)
+    def __truediv__(self, key: object) -> "Location":
+        return Location((*self.path, key), False, self.reuse, self.internal, self.like)
 
     def __str__(self) -> str:
         name, *keys = self.path

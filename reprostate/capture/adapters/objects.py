@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import UnsupportedStateError, UsageError
-from ..snapshot.tree import Tagged, Tree
+from ...errors import UnsupportedStateError, UsageError
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, has_method, type_name
 from .containers import capture_slots, plan_slots
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, has_method, type_name
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def has_state_dict(value: object) -> bool:
 
 
 def plan_loader(
-    restore: Restore, saved: Tree, get: Callable[[], Any], put: Callable[[Any], object], place: Place
+    restore: Restore, saved: Tree, get: Callable[[], Any], put: Callable[[Any], object], place: Location
 ) -> None:
     """Hand new values to an object's own loader, which may keep them or change them as it likes."""
     live = None  # it supplies what no snapshot can: functions, modules, a defaultdict's factory
@@ -52,7 +52,7 @@ def plan_loader(
 
 
 def capture_attributes(
-    capture: Capture, owner: object, attributes: Mapping[str, Any], place: Place
+    capture: Capture, owner: object, attributes: Mapping[str, Any], place: Location
 ) -> tuple[Tree, Tree]:
     """The trees of the attributes that can be saved, and the type names of the others."""
     trees, opaque = {}, {}
@@ -66,12 +66,12 @@ def capture_attributes(
     return trees, opaque
 
 
-def plan_attributes(restore: Restore, owner: object, saved: Mapping[str, Tree], place: Place) -> None:
+def plan_attributes(restore: Restore, owner: object, saved: Mapping[str, Tree], place: Location) -> None:
     values = plan_slots(restore, owner, saved.items(), vars(owner), place)
     restore.placements.append(lambda: vars(owner).update(zip(saved, values(), strict=True)))
 
 
-def left_out(opaque: Mapping[str, str], place: Place) -> list[str]:
+def left_out(opaque: Mapping[str, str], place: Location) -> list[str]:
     return [
         f"{place / key} is of type {kind} and is not saved. If it changes in training, give its class "
         "state_dict and load_state_dict, or call rs.register_adapter for it."
@@ -79,11 +79,11 @@ def left_out(opaque: Mapping[str, str], place: Place) -> list[str]:
     ]
 
 
-def _capture(capture: Capture, obj: Any, place: Place) -> Tree:
+def _capture(capture: Capture, obj: Any, place: Location) -> Tree:
     return Tagged("object", capture.tree(obj.state_dict(), place._replace(top=False)))
 
 
-def _plan(restore: Restore, saved: Tagged, obj: Any, place: Place) -> Build:
+def _plan(restore: Restore, saved: Tagged, obj: Any, place: Location) -> Build:
     plan_loader(restore, saved.value, obj.state_dict, obj.load_state_dict, place)
     return lambda: obj
 
@@ -93,12 +93,12 @@ def _methods(obj: object) -> list[Callable[..., Any]]:
     return [partial(method, obj) for method in next(_foreign[cls] for cls in candidates if cls in _foreign)]
 
 
-def _capture_foreign(capture: Capture, obj: object, place: Place) -> Tree:
+def _capture_foreign(capture: Capture, obj: object, place: Location) -> Tree:
     get, _ = _methods(obj)
     return Tagged("foreign", capture.tree(get(), place._replace(top=False)))
 
 
-def _plan_foreign(restore: Restore, saved: Tagged, obj: object, place: Place) -> Build:
+def _plan_foreign(restore: Restore, saved: Tagged, obj: object, place: Location) -> Build:
     get, put = _methods(obj)
     plan_loader(restore, saved.value, get, put, place)
     return lambda: obj

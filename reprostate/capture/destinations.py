@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..sharding import block_of, is_sharded, local
-from ..snapshot.tree import Stored, Target
+from ..internals.dtensor import is_sharded, local, offset_of
+from ..snapshot.tree import Shard, Stored, Target
 
 View = tuple[object, ...]
 Array = torch.Tensor | np.ndarray[Any, Any]
@@ -28,6 +28,10 @@ def view_of(array: Array) -> View:
     if not is_dense(tensor):
         return (id(array),)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+
+
+def block_of(tensor: torch.Tensor) -> Shard:
+    return Shard(local(tensor).detach(), offset_of(tensor), tuple(tensor.shape))
 
 
 def is_part(live: Array) -> bool:
@@ -52,7 +56,7 @@ def fits(stored: Stored, live: object, any_strides: bool = False) -> bool:
     return any_strides or stored.sharded or is_sharded(live) or live.stride() == stored.strides
 
 
-class Memory:
+class Destinations:
     def __init__(self) -> None:
         self.values: dict[Stored, Any] = {}  # once read
         self.holders: dict[Stored, Array] = {}  # the live object that a Stored is read into

@@ -5,18 +5,18 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
-from ..data import DataLoader
-from ..errors import UsageError
-from ..snapshot.tree import Tagged, Tree
+from ...data import DataLoader
+from ...errors import UsageError
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, type_name, unsupported
 from .objects import capture_attributes, has_state_dict, left_out, plan_attributes, plan_loader
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, type_name, unsupported
 
 # All that changes in torch's own samplers, and all that is the same on every rank.
 _PORTABLE = ("generator", "epoch", "sampler", "weights")
 
 
-def _capture_loader(capture: Capture, loader: object, place: Place) -> Tree:
+def _capture_loader(capture: Capture, loader: object, place: Location) -> Tree:
     if not isinstance(loader, DataLoader):
         remedy = "Use rs.DataLoader, which takes the same arguments."
         raise unsupported(place, f"a {type(loader).__module__}.{type_name(loader)}", remedy)
@@ -27,7 +27,7 @@ def _capture_loader(capture: Capture, loader: object, place: Place) -> Tree:
     return Tagged("loader", capture.tree(loader.state_dict(), place._replace(top=False)))
 
 
-def _plan_loader(restore: Restore, saved: Tagged, loader: DataLoader[Any], place: Place) -> Build:
+def _plan_loader(restore: Restore, saved: Tagged, loader: DataLoader[Any], place: Location) -> Build:
     for text in loader._misfits(saved.value):
         restore.misfit(place, text)
     plan_loader(restore, saved.value, loader.state_dict, loader.load_state_dict, place)
@@ -44,13 +44,13 @@ def _attributes(sampler: object) -> dict[str, Any]:
     }
 
 
-def _capture_sampler(capture: Capture, sampler: object, place: Place) -> Tree:
+def _capture_sampler(capture: Capture, sampler: object, place: Location) -> Tree:
     trees, opaque = capture_attributes(capture, sampler, _attributes(sampler), place._replace(internal=True))
     capture.hazards += left_out(opaque, place)
     return Tagged("sampler", trees, type_name(sampler))
 
 
-def _plan_sampler(restore: Restore, saved: Tagged, sampler: object, place: Place) -> Build:
+def _plan_sampler(restore: Restore, saved: Tagged, sampler: object, place: Location) -> Build:
     if saved.extra != type_name(sampler):
         return restore.misfit(place, f"saved {saved.extra}, live {type_name(sampler)}")
     kept = {key: tree for key, tree in saved.value.items() if key in _PORTABLE or not restore.resharded}

@@ -6,25 +6,26 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..ema import EMA
-from ..snapshot.tree import Tagged, Tree
+from ...ema import EMA, require_unswapped
+from ...internals import optim
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, type_name
 from .modules import capture_module, plan_module
 from .objects import plan_loader
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, type_name
 
 
 def _describe(scheduler: object) -> str:
-    nested = ", ".join(map(_describe, getattr(scheduler, "_schedulers", ())))
+    nested = ", ".join(map(_describe, optim.inner_schedulers(scheduler)))
     return type_name(scheduler) + (f"({nested})" if nested else "")
 
 
-def _capture_scheduler(capture: Capture, scheduler: LRScheduler, place: Place) -> Tree:
+def _capture_scheduler(capture: Capture, scheduler: LRScheduler, place: Location) -> Tree:
     tree = capture.tree(scheduler.state_dict(), place._replace(internal=True, top=False))
     return Tagged("scheduler", tree, _describe(scheduler))
 
 
-def _plan_scheduler(restore: Restore, saved: Tagged, scheduler: LRScheduler, place: Place) -> Build:
+def _plan_scheduler(restore: Restore, saved: Tagged, scheduler: LRScheduler, place: Location) -> Build:
     if saved.extra != _describe(scheduler):
         return restore.misfit(place, f"saved {saved.extra}, live {_describe(scheduler)}")
     place = place._replace(internal=True)
@@ -32,39 +33,32 @@ def _plan_scheduler(restore: Restore, saved: Tagged, scheduler: LRScheduler, pla
     return lambda: scheduler
 
 
-def _capture_scaler(capture: Capture, scaler: Any, place: Place) -> Tree:
-    if any(state["found_inf_per_device"] for state in getattr(scaler, "_per_optimizer_states", {}).values()):
+def _capture_scaler(capture: Capture, scaler: Any, place: Location) -> Tree:
+    if optim.has_unscaled(scaler):
         capture.hazards.append(f"{place} has unscaled gradients. Call its update() before the dump.")
-    started = getattr(scaler, "_scale", None) is not None
+    started = optim.has_scaled(scaler)
     return Tagged("scaler", capture.tree(scaler.state_dict(), place._replace(top=False)), started)
 
 
-def _plan_scaler(restore: Restore, saved: Tagged, scaler: Any, place: Place) -> Build:
+def _plan_scaler(restore: Restore, saved: Tagged, scaler: Any, place: Location) -> Build:
     if bool(saved.value) != scaler.is_enabled():
         was, now = ("enabled", "disabled") if saved.value else ("disabled", "enabled")
         return restore.misfit(place, f"saved {was}, live {now}")
-
-    def put(state: dict[str, Any]) -> None:
-        scaler._scale = scaler._growth_tracker = None
-        scaler._per_optimizer_states.clear()
-        scaler.load_state_dict(state)
-        if saved.extra:  # so that `step` may come before the next `scale`
-            scaler._lazy_init_scale_growth_tracker(torch.device(scaler._device))
-
     if saved.value:
+        put = partial(optim.load_scaler, scaler, saved.extra)
         plan_loader(restore, saved.value, scaler.state_dict, put, place)
     return lambda: scaler
 
 
-def _capture_ema(capture: Capture, ema: EMA, place: Place) -> Tree:
-    ema._require_unswapped(f"dump {place}")
+def _capture_ema(capture: Capture, ema: EMA, place: Location) -> Tree:
+    require_unswapped(ema, f"dump {place}")
     module = capture_module(capture, ema.module, place)
     extra = {"module": module.extra, "updates": ema.updates, "decay": float(ema.decay)}
     return Tagged("ema", module.value, extra)
 
 
-def _plan_ema(restore: Restore, saved: Tagged, ema: EMA, place: Place) -> Build:
-    ema._require_unswapped(f"load {place}")
+def _plan_ema(restore: Restore, saved: Tagged, ema: EMA, place: Location) -> Build:
+    require_unswapped(ema, f"load {place}")
     plan_module(restore, Tagged("module", saved.value, saved.extra["module"]), ema.module, place)
     restore.placements += (partial(setattr, ema, key, saved.extra[key]) for key in ("updates", "decay"))
     return lambda: ema

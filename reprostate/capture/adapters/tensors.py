@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import sharding
-from ..accelerator import accelerator
-from ..errors import warn
-from ..ranks import world_size
-from ..snapshot.tree import Stored, Tagged, Tree
-from .memory import Array, fits, is_dense, is_part, view_of
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, type_name, unsupported
+from ...accelerator import accelerator
+from ...errors import warn
+from ...internals import dtensor
+from ...ranks import world_size
+from ...snapshot.tree import Stored, Tagged, Tree
+from ..destinations import Array, block_of, fits, is_dense, is_part, view_of
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, type_name, unsupported
 
-# Who gets a saved tensor's memory when several could: see `Memory.offer`.
+# Who gets a saved tensor's memory when several could: see `Destinations.offer`.
 PARAMETER, KEPT, OPTIONAL, NEW = range(4)
 
 
-def capture_data(capture: Capture, array: Array, place: Place) -> Tree:
+def capture_data(capture: Capture, array: Array, place: Location) -> Tree:
     """The values alone."""
     capture.captured.setdefault(view_of(array), place)
     if isinstance(array, np.ndarray):
@@ -29,11 +29,11 @@ def capture_data(capture: Capture, array: Array, place: Place) -> Tree:
         return np.asarray(array)
     if nn.parameter.is_lazy(array):
         return Tagged("tensor", None, "lazy")
-    if sharding.is_sharded(array):
-        if not sharding.is_block(array):
+    if dtensor.is_sharded(array):
+        if not dtensor.is_block(array):
             placements = array.placements  # type: ignore[attr-defined]
             raise unsupported(place, f"a DTensor placed as {placements}", "Use Shard and Replicate only.")
-        return sharding.block_of(array)
+        return block_of(array)
     if array.is_meta:
         raise unsupported(place, "on the meta device", "Materialise it first.")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -47,7 +47,7 @@ def capture_data(capture: Capture, array: Array, place: Place) -> Tree:
     )
 
 
-def plan_kept(restore: Restore, saved: Tree, live: Any, place: Place, any_shape: bool = False) -> None:
+def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_shape: bool = False) -> None:
     """Restore the values of a tensor or array that has to stay the object it is."""
     lazy = nn.parameter.is_lazy(live)
     if not isinstance(saved, Stored):
@@ -64,9 +64,9 @@ def plan_kept(restore: Restore, saved: Tree, live: Any, place: Place, any_shape:
         restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}")
         return
     if fits(saved, live, any_strides=is_part(live)):
-        restore.memory.offer(saved, live, PARAMETER if isinstance(live, nn.Parameter) else KEPT)
-    restore.memory.want(saved, torch.device(getattr(live, "device", "cpu")))
-    restore.placements.append(lambda: _keep(live, restore.memory.value(saved, live)))
+        restore.destinations.offer(saved, live, PARAMETER if isinstance(live, nn.Parameter) else KEPT)
+    restore.destinations.want(saved, torch.device(getattr(live, "device", "cpu")))
+    restore.placements.append(lambda: _keep(live, restore.destinations.value(saved, live)))
 
 
 def _keep(live: Any, value: Any) -> None:
@@ -83,7 +83,7 @@ def _keep(live: Any, value: Any) -> None:
     live.data = value.data  # other strides, another shape, or the memory that it shared when it was saved
 
 
-def plan_gradient(restore: Restore, saved: Tree, live: torch.Tensor, place: Place) -> None:
+def plan_gradient(restore: Restore, saved: Tree, live: torch.Tensor, place: Location) -> None:
     grad = restore.plan(saved, live.grad, (place / "grad")._replace(like=live, reuse=True))
     restore.placements.append(lambda: setattr(live, "grad", grad()))
 
@@ -111,11 +111,11 @@ def _accepts(value: object) -> bool:
     return (
         type(value) in (torch.Tensor, np.ndarray, np.memmap)
         or isinstance(value, nn.Parameter)
-        or sharding.is_sharded(value)
+        or dtensor.is_sharded(value)
     )
 
 
-def _capture(capture: Capture, array: Array, place: Place) -> Tree:
+def _capture(capture: Capture, array: Array, place: Location) -> Tree:
     data = capture_data(capture, array, place)
     if isinstance(array, np.ndarray) or _is_lazy(data) or not array.is_leaf:
         return data
@@ -125,7 +125,7 @@ def _capture(capture: Capture, array: Array, place: Place) -> Tree:
     return Tagged("tensor", data, (parameter, array.requires_grad, capture.tree(array.grad, place / "grad")))
 
 
-def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Place) -> Build:
+def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Location) -> Build:
     leaf = isinstance(saved, Tagged) and not _is_lazy(saved)
     stored: Any = saved.value if isinstance(saved, Tagged) and leaf else saved
     parameter, requires_grad, saved_grad = (
@@ -143,22 +143,22 @@ def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Place) -> 
             plan_gradient(restore, saved_grad, live, place)
         return lambda: live
 
-    like: Any = live if sharding.is_sharded(live) else place.like
+    like: Any = live if dtensor.is_sharded(live) else place.like
     if place.reuse and fits(stored, live) and not _trains(live):
-        restore.memory.offer(stored, live, OPTIONAL)
+        restore.destinations.offer(stored, live, OPTIONAL)
     else:
         live = None
-    if sharding.is_sharded(like) and (stored.sharded or stored.shape == like.shape != ()):
+    if dtensor.is_sharded(like) and (stored.sharded or stored.shape == like.shape != ()):
         if live is None:
-            restore.memory.offer(stored, sharding.empty_like(like, stored.shape, stored.dtype), NEW)
+            restore.destinations.offer(stored, dtensor.empty_like(like, stored.shape, stored.dtype), NEW)
     elif stored.sharded and not restore.resharded and world_size() > 1:
         warn(f"{place} was a DTensor and comes back as a plain, whole tensor. Keep its full_tensor().")
-    restore.memory.want(stored, _device(restore, stored, place))
+    restore.destinations.want(stored, _device(restore, stored, place))
     grad = restore.plan(saved_grad, None, (place / "grad")._replace(like=like))
 
     @cache
     def build() -> Any:
-        value = restore.memory.value(stored, live)
+        value = restore.destinations.value(stored, live)
         if not leaf:
             return value.detach() if _trains(value) else value
         if not _trains(value):
@@ -177,7 +177,7 @@ def _trains(value: object) -> bool:
     return isinstance(value, nn.Parameter) or (isinstance(value, torch.Tensor) and value.requires_grad)
 
 
-def _device(restore: Restore, stored: Stored, place: Place) -> torch.device:
+def _device(restore: Restore, stored: Stored, place: Location) -> torch.device:
     if place.like is not None:
         return place.like.device
     device = torch.device(stored.device)

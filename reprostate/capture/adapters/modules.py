@@ -1,23 +1,29 @@
 """A module: its `state_dict`, and what that leaves out."""
 
-from collections import OrderedDict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..sharding import is_flat_fsdp
-from ..snapshot.tree import Stored, Tagged, Tree
-from ..wrappers import submodules, wrapped_name
+from ...internals.fsdp import is_flat_fsdp
+from ...internals.modules import (
+    buffers_of,
+    is_persistent,
+    loads_itself,
+    parameters_of,
+    submodules,
+    with_entries,
+    wrapped_name,
+)
+from ...snapshot.tree import Stored, Tagged, Tree
+from ..destinations import view_of
+from ..location import Location
+from ..names import plain_name
+from ..walks import Adapter, Build, Capture, Restore, unsupported
 from . import parallel
 from .containers import is_view
-from .memory import view_of
-from .names import plain_name
-from .place import Place
 from .tensors import capture_data, describe, plan_gradient, plan_kept
-from .walk import Adapter, Build, Capture, Restore, unsupported
 
 
 class _Parts:
@@ -32,15 +38,13 @@ class _Parts:
         self.parameters = {
             prefix + key: parameter
             for prefix, module in self.modules
-            for key, parameter in module._parameters.items()
+            for key, parameter in parameters_of(module).items()
             if parameter is not None
         }
         self.owners = {
-            prefix + key: (module, key)
-            for prefix, module in self.modules
-            for key, _ in module._buffers.items()
+            prefix + key: (module, key) for prefix, module in self.modules for key in buffers_of(module)
         }
-        self.buffers = {name: module._buffers[key] for name, (module, key) in self.owners.items()}
+        self.buffers = {name: buffers_of(module)[key] for name, (module, key) in self.owners.items()}
         self.tensors = {**self.parameters, **self.buffers}
 
     def ties(self) -> dict[str, str]:
@@ -59,7 +63,7 @@ class _Parts:
         return view_of(listed) == view_of(tensor) or tensor.layout is not torch.strided
 
 
-def capture_module(capture: Capture, root: nn.Module, place: Place) -> Tagged:
+def capture_module(capture: Capture, root: nn.Module, place: Location) -> Tagged:
     if any(map(is_flat_fsdp, root.modules())):
         raise unsupported(place, "wrapped in FullyShardedDataParallel", "Use fully_shard.")
     capture.modules[str(place)] = root
@@ -89,7 +93,7 @@ def capture_module(capture: Capture, root: nn.Module, place: Place) -> Tagged:
         "rebound": {
             name
             for name, (module, key) in parts.owners.items()
-            if (origin := capture.origins.of(module._buffers).get(key))
+            if (origin := capture.origins.of(buffers_of(module)).get(key))
             and not origin.is_(parts.buffers[name])
         },
         "metrics": {
@@ -108,7 +112,7 @@ def capture_module(capture: Capture, root: nn.Module, place: Place) -> Tagged:
     return Tagged("module", state, extra)
 
 
-def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Place) -> Build:
+def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Location) -> Build:
     parts, extra = _Parts(root), saved.extra
     listed = {name for name in saved.value if name in parts.tensors and name not in extra["unlisted"]}
     tensors = {name: tree for name, tree in saved.value.items() if name in listed} | extra["unlisted"]
@@ -144,7 +148,7 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Place) 
     parallel.plan_wrappers(restore, extra["parallel"], parts.modules, place)
 
     # `load_state_dict` takes time quadratic in a module's children, so it runs only where it has work to do.
-    if saved.value.keys() - listed or any(_loads_itself(module) for _, module in parts.modules):
+    if saved.value.keys() - listed or any(loads_itself(module) for _, module in parts.modules):
         fresh = place._replace(reuse=False)
         others = {
             name: restore.plan(tree, parts.state.get(name), fresh / name)
@@ -157,19 +161,19 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Place) 
 
 
 def _plan_buffer(
-    restore: Restore, saved: Tree, module: nn.Module, key: str, place: Place, rebound: bool
+    restore: Restore, saved: Tree, module: nn.Module, key: str, place: Location, rebound: bool
 ) -> None:
-    live = module._buffers[key]
+    live = buffers_of(module)[key]
     # A cache or a placeholder may take any shape; so may a buffer whose module expects that of a load.
     empty = live is None or (not nn.parameter.is_lazy(live) and live.numel() == 0)
-    loose = empty or key in _non_persistent(module) or _loads_itself(module)
+    loose = empty or not is_persistent(module, key) or loads_itself(module)
     # A buffer may begin as a constant, a view of the data or another module's, and go on to a new tensor.
     foreign = id(live) in restore.claimed or (rebound and bool(restore.origins.label(live) or is_view(live)))
     if live is None or saved is None or foreign:
         if saved is not None and not loose and describe(saved) != describe(live):
             restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}")
         build = restore.plan(saved, live, place._replace(like=live, reuse=place.reuse and not rebound))
-        restore.placements.append(lambda: module._buffers.__setitem__(key, build()))
+        restore.placements.append(lambda: buffers_of(module).__setitem__(key, build()))
     else:
         restore.claimed.add(id(live))
         plan_kept(restore, saved, live, place, any_shape=loose)
@@ -188,23 +192,12 @@ def _set_metric_state(module: nn.Module, state: Build) -> None:
         setattr(module, key, value)
 
 
-def _non_persistent(module: nn.Module) -> set[str]:
-    return getattr(module, "_non_persistent_buffers_set", set())
-
-
-def _load_state_dict(root: nn.Module, others: dict[str, Callable[[], Any]]) -> None:
+def _load_state_dict(root: nn.Module, others: dict[str, Build]) -> None:
     """Parameters and buffers are in place by now; the module gets them back with the other entries."""
     parts = _Parts(root)
-    state = OrderedDict(parts.raw_state)
-    state._metadata = getattr(parts.raw_state, "_metadata", None)  # type: ignore[attr-defined]
-    state.update((parts.keys[name], build()) for name, build in others.items())
-    root.load_state_dict(state)
-
-
-def _loads_itself(module: nn.Module) -> bool:
-    methods = type(module).load_state_dict, type(module)._load_from_state_dict
-    overrides = any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
-    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    root.load_state_dict(
+        with_entries(parts.raw_state, {parts.keys[name]: it() for name, it in others.items()})
+    )
 
 
 def _hides_dropout_state(module: nn.Module) -> bool:

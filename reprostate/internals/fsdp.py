@@ -1,4 +1,4 @@
-"""A DTensor as this rank's block of the whole, and the modules that `fully_shard` has cut into them."""
+"""The modules that `fully_shard` has cut into DTensors."""
 
 import sys
 from collections import OrderedDict
@@ -8,45 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .snapshot.tree import Shard
-
-
-def is_sharded(value: object) -> bool:
-    # The module is slow to import, and no DTensor exists before it is imported.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def local(tensor: Any) -> torch.Tensor:
-    block: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
-    return block
-
-
-def is_block(tensor: Any) -> bool:
-    """False for a partial sum or a strided shard, whose local values are no block of the whole."""
-    from torch.distributed.tensor import Replicate, Shard
-
-    return all(type(placement) in (Replicate, Shard) for placement in tensor.placements)
-
-
-def block_of(tensor: Any) -> Shard:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return Shard(local(tensor).detach(), tuple(offset), tuple(tensor.shape))
-
-
-def empty_like(like: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A DTensor that is cut as `like` is, along those dimensions that it shares with it."""
-    from torch.distributed.tensor import Replicate, empty
-
-    if shape == like.shape:
-        return torch.empty_like(like, dtype=dtype, requires_grad=False)
-    placements = [
-        cut if cut.is_shard() and shape[cut.dim : cut.dim + 1] == (like.shape[cut.dim],) else Replicate()
-        for cut in like.placements
-    ]
-    return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
+from .dtensor import is_sharded
 
 
 def is_fsdp(module: nn.Module) -> bool:
@@ -61,7 +23,7 @@ def is_flat_fsdp(module: nn.Module) -> bool:
 
 
 def fsdp_groups(module: Any) -> list[Any]:
-    """What FSDP keeps for this module's own parameters. torch has no public way to it."""
+    """What FSDP keeps for this module's own parameters."""
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
@@ -72,6 +34,23 @@ def reshard(root: nn.Module) -> None:
     for module in filter(is_fsdp, root.modules()):
         for group in fsdp_groups(module):
             group._to_sharded()
+
+
+def pending_gradients(group: Any) -> list[Any]:
+    """Gradients gathered under `set_requires_gradient_sync(False)` are in no parameter's `grad`."""
+    sums = [group._partial_reduce_output]
+    for parameter in group.fsdp_params:
+        summed, whole = parameter.unsharded_accumulated_grad, getattr(parameter, "_unsharded_param", None)
+        sums.append(whole.grad if summed is None and whole is not None else summed)
+    return sums
+
+
+def set_pending_gradients(group: Any, sums: list[Any]) -> None:
+    group._partial_reduce_output, *gradients = sums
+    for parameter, gradient in zip(group.fsdp_params, gradients, strict=True):
+        parameter.unsharded_accumulated_grad = gradient
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
 
 
 def copy_sharded(model: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..accelerator import accelerator
-from ..seeds import GENERATORS, Generator, get_state, seed_generator, set_state
-from ..snapshot import digest
-from ..snapshot.tree import Tagged, Tree
+from ...accelerator import accelerator
+from ...seeds import GENERATORS, Generator, get_state, seed_generator, set_state
+from ...snapshot import digest
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..walks import Adapter, Build, Capture, Restore, type_name, unsupported
 from .containers import may_fill
-from .place import Place
-from .walk import Adapter, Build, Capture, Restore, type_name, unsupported
 
 _BITS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
@@ -46,13 +46,13 @@ def _create(kind: list[str]) -> Any:
     return None
 
 
-def _capture(capture: Capture, generator: Generator, place: Place) -> Tree:
+def _capture(capture: Capture, generator: Generator, place: Location) -> Tree:
     if isinstance(generator, random.SystemRandom):
         raise unsupported(place, "a SystemRandom", "Use random.Random(seed).")
     return Tagged("generator", capture.tree(get_state(generator), place / "state"), _kind(generator))
 
 
-def _plan(restore: Restore, saved: Tagged, live: Any, place: Place) -> Build:
+def _plan(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
     if id(saved.extra) in restore.builds and not place.top:
         return restore.builds[id(saved.extra)]
     # Even what goes to an object's own loader is restored in place: others may draw from it too.

@@ -1,0 +1,17 @@
+"""One adapter for each kind of object. A new kind is a file here and an entry in `ADAPTERS`."""
+
+from .containers import CONTAINER
+from .generators import GENERATOR
+from .loaders import LOADER, SAMPLER
+from .modules import MODULE
+from .objects import FOREIGN, OBJECT
+from .optimizers import OPTIMIZER, PARTITION
+from .records import IMMUTABLES, RECORD
+from .tensors import TENSOR
+from .training import AVERAGE, SCALER, SCHEDULER
+
+# The first that accepts a value gets it.
+ADAPTERS = (
+    *(FOREIGN, TENSOR, CONTAINER, MODULE, LOADER, AVERAGE, PARTITION, OPTIMIZER, SCHEDULER, SCALER),
+    *(GENERATOR, SAMPLER, OBJECT, RECORD, *IMMUTABLES),
+)

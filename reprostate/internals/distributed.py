@@ -1,0 +1,37 @@
+"""Process groups, DDP and ZeRO."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+
+def world_timeout() -> timedelta:
+    """The timeout that the user gave `init_process_group`."""
+    world: Any = dist.group.WORLD
+    timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+    return timeout
+
+
+def has_communication_hook(ddp: Any) -> bool:
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def reduces_what_trains(ddp: Any) -> bool:
+    """False once a parameter has been frozen or thawed after wrapping."""
+    return len(_trained(ddp)) == len(ddp.reducer._get_local_used_map())
+
+
+def announce_gradients(ddp: Any) -> None:
+    """DDP reduces only the gradients that it saw arrive, so tell it of the pending ones as autograd would."""
+    for index, parameter in enumerate(_trained(ddp)):
+        if parameter.grad is not None:
+            ddp.reducer._autograd_hook(index)
+
+
+def _trained(ddp: Any) -> list[Any]:
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+
+
+def overlaps_with_ddp(zero: Any) -> bool:
+    return bool(zero._overlap_with_ddp)

@@ -1,0 +1,52 @@
+"""Optimizers, schedulers and gradient scalers."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+_BOOKKEEPING = frozenset({"step", "_opt_called", "_params", "_numel_cache", "_zero_grad_profile_name"})
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether torch keeps this attribute on an optimizer for its own ends, and not as state."""
+    return attribute in _BOOKKEEPING or attribute.startswith(("_optimizer_", "_warned_"))
+
+
+def has_state_dict_hooks(optimizer: Optimizer) -> bool:
+    return any(
+        hooks for key, hooks in vars(optimizer).items() if key.endswith("hooks") and "state_dict" in key
+    )
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Or else a scheduler warns that it was stepped first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those of a sequence or a chain."""
+    return list(vars(scheduler).get("_schedulers", ()))
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Whether `unscale_` or `step` has been called since the last `update`."""
+    return scaler.is_enabled() and any(
+        it["found_inf_per_device"] for it in scaler._per_optimizer_states.values()
+    )
+
+
+def has_scaled(scaler: Any) -> bool:
+    return bool(scaler.is_enabled() and scaler._scale is not None)
+
+
+def load_scaler(scaler: Any, has_scaled: bool, state: dict[str, Any]) -> None:
+    scaler._scale = scaler._growth_tracker = None
+    scaler._per_optimizer_states.clear()
+    scaler.load_state_dict(state)
+    if has_scaled:  # so that `step` may come before the next `scale`
+        scaler._lazy_init_scale_growth_tracker(torch.device(scaler._device))
+
+
+def lerp_all(starts: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    torch._foreach_lerp_(starts, ends, weight)

@@ -1,0 +1,55 @@
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from reprostate.internals import distributed, dtensor, fsdp
+from tests.processes import on_ranks
+
+
+def test_ddp_zero_and_the_world_give_what_is_asked_of_them():
+    def check():
+        assert distributed.world_timeout() == timedelta(seconds=77)
+        layer = nn.Linear(1, 1)
+        ddp = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
+        assert not distributed.has_communication_hook(ddp)
+        ddp.register_comm_hook(None, allreduce_hook)
+        assert distributed.has_communication_hook(ddp)
+        layer.bias.grad = torch.ones(1)
+        distributed.announce_gradients(ddp)
+        assert ddp.reducer._get_local_used_map().tolist() == [0, 1]
+        assert not distributed.overlaps_with_ddp(ZeroRedundancyOptimizer(layer.parameters(), torch.optim.SGD))
+        assert distributed.reduces_what_trains(ddp)
+        layer.bias.requires_grad = False
+        assert not distributed.reduces_what_trains(ddp)
+
+    on_ranks(2, check, timeout=77)
+
+
+def test_a_sharded_module_shows_its_blocks_and_pending_gradients_and_can_be_copied():
+    def check():
+        model = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,)))
+        weight = model.weight
+        assert fsdp.is_fsdp(model) and not fsdp.is_flat_fsdp(model)
+        assert dtensor.is_sharded(weight) and dtensor.is_block(weight)
+        assert dtensor.offset_of(weight) == (2 * dist.get_rank(), 0) and dtensor.local(weight).shape == (2, 2)
+        assert dtensor.local(dtensor.empty_like(weight, (4,), torch.int8)).shape == (2,)
+        with torch.no_grad():
+            expected = model(torch.ones(2))
+            assert torch.equal(fsdp.copy_sharded(model, {})(torch.ones(2)), expected)
+            model(torch.ones(2))
+        fsdp.reshard(model)
+        assert model.weight is weight
+        model.set_requires_gradient_sync(False)
+        model(torch.ones(2)).sum().backward()
+        (group,) = fsdp.fsdp_groups(model)
+        assert fsdp.pending_gradients(group)[2].tolist() == [1] * 4
+        fsdp.set_pending_gradients(group, [None] * 3)
+        assert fsdp.pending_gradients(group) == [None] * 3
+
+    on_ranks(2, check)

@@ -11,7 +11,7 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and a
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    """The live table, like the next two. It lists a name that holds None, and each name of a shared value."""
+    """The live table, like the next two. Use `items()`: a TorchScript module's tables cannot be iterated."""
     return module._modules
 
 
@@ -24,7 +24,7 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
-    return buffer not in module._non_persistent_buffers_set
+    return isinstance(module, torch.jit.ScriptModule) or buffer not in module._non_persistent_buffers_set
 
 
 def loads_itself(module: nn.Module) -> bool:

@@ -16,13 +16,15 @@ def test_ddp_zero_and_the_world_give_what_is_asked_of_them():
     def check():
         assert distributed.world_timeout() == timedelta(seconds=77)
         layer = nn.Linear(1, 1)
+        layer.idle = nn.Parameter(torch.ones(1))
         ddp = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
         assert not distributed.has_communication_hook(ddp)
         ddp.register_comm_hook(None, allreduce_hook)
         assert distributed.has_communication_hook(ddp)
-        layer.bias.grad = torch.ones(1)
+        layer.idle.grad = torch.tensor([float(dist.get_rank())])
         distributed.announce_gradients(ddp)
-        assert ddp.reducer._get_local_used_map().tolist() == [0, 1]
+        ddp(torch.ones(1)).backward()
+        assert layer.idle.grad.item() == 0.5
         assert not distributed.overlaps_with_ddp(ZeroRedundancyOptimizer(layer.parameters(), torch.optim.SGD))
         assert distributed.reduces_what_trains(ddp)
         layer.bias.requires_grad = False

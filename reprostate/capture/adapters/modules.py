@@ -42,7 +42,9 @@ class _Parts:
             if parameter is not None
         }
         self.owners = {
-            prefix + key: (module, key) for prefix, module in self.modules for key in buffers_of(module)
+            prefix + key: (module, key)
+            for prefix, module in self.modules
+            for key, _ in buffers_of(module).items()
         }
         self.buffers = {name: buffers_of(module)[key] for name, (module, key) in self.owners.items()}
         self.tensors = {**self.parameters, **self.buffers}

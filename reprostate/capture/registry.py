@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..data import DataLoader
+from ..data import DataLoader, bind, unbind
 from ..errors import UnsupportedStateError, UsageError, warn
 from ..ranks import rank, world_size
 from ..seeds import Streams
@@ -74,15 +74,15 @@ class Registry:
             )
         old = self.objects.get(name)
         if isinstance(obj, DataLoader) and obj is not old:
-            obj._bind(name)
+            bind(obj, name)
         if isinstance(old, DataLoader) and obj is not old:
-            old._unbind()
+            unbind(old)
         self.objects[name], self._settled = obj, False
 
     def release(self) -> None:
         for loader in self.objects.values():
             if isinstance(loader, DataLoader):
-                loader._unbind()
+                unbind(loader)
 
     def settle(self) -> None:
         """Set-up is over, and training begins or goes on."""

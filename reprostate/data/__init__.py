@@ -1,6 +1,29 @@
-"""Resumable loading."""
+"""Resumable loading.
 
-from .loader import DataLoader
+A `DataLoader` is the public face of an engine, which keeps a cursor, which takes batches from one of
+the `sources`. Those use `fetching`, `parts` and `randomness`, and know the loader only by its `spec`.
+"""
+
+from .loader import (
+    DataLoader,
+    bind,
+    is_epoch_used_up,
+    misfits,
+    own_arguments,
+    parts_of,
+    registered_name,
+    unbind,
+)
 from .split import random_split
 
-__all__ = ["DataLoader", "random_split"]
+__all__ = [
+    "DataLoader",
+    "bind",
+    "is_epoch_used_up",
+    "misfits",
+    "own_arguments",
+    "parts_of",
+    "random_split",
+    "registered_name",
+    "unbind",
+]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 import reprostate as rs
-from reprostate.data.memory import fingerprint
+from reprostate.data import bind
+from reprostate.introspect import fingerprint
 from tests.processes import in_child
 
 
@@ -40,7 +41,7 @@ def registered(dataset, batch_size=3, *, name="train", **options):
     if "batch_sampler" in options:
         batch_size = 1
     loader = rs.DataLoader(dataset, batch_size, **{"seed": 7, "collate_fn": listed, **options})
-    loader._bind(name)
+    bind(loader, name)
     return loader
 
 

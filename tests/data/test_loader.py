@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import reprostate as rs
+from reprostate.data import bind, misfits
 from tests.data.runs import (
     Noisy,
     assert_exact,
@@ -162,7 +163,7 @@ def test_a_loop_made_before_registering_follows_or_is_refused():
     loader = rs.DataLoader(Noisy(), 3, collate_fn=listed, seed=7)
     begun, waiting = iter(loader), loader.forever()
     next(begun)
-    loader._bind("train")
+    bind(loader, "train")
     assert next(waiting) == take(registered(Noisy()), 1)[0]
     with pytest.raises(rs.UsageError, match="before"):
         next(begun)
@@ -181,7 +182,7 @@ def test_a_loop_made_before_registering_follows_or_is_refused():
 def test_a_state_that_does_not_fit_names_both_sides_and_changes_nothing(options, misfit):
     source, loader = shuffled(), shuffled(**options)
     take(source, 2)
-    assert loader._misfits(saved(source)) == [misfit]
+    assert misfits(loader, saved(source)) == [misfit]
     with pytest.raises(rs.MismatchError, match="train"):
         loader.load_state_dict(saved(source))
     assert loader.position == 0
@@ -212,7 +213,7 @@ def test_a_loader_without_a_seed_names_the_way_out():
 
 def test_a_loader_has_one_name():
     with pytest.raises(rs.UsageError, match=r"'train'.*'again'"):
-        shuffled()._bind("again")
+        bind(shuffled(), "again")
 
 
 def test_the_generator_argument_is_never_drawn_from():

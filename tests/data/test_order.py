@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from reprostate.data.order import Shuffle
+from reprostate.data.sources.order import Shuffle
 from tests.data.runs import registered, saved, take
 
 

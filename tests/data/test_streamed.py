@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import reprostate as rs
+from reprostate.data import misfits
 from tests.data.runs import (
     assert_exact,
     assert_exact_anywhere,
@@ -201,7 +202,7 @@ def test_a_replay_that_gives_other_samples_is_warned_about():
 
 def test_another_worker_count_does_not_fit():
     state = saved(registered(Counted(), num_workers=2))
-    assert registered(Counted())._misfits(state) == ["num_workers: saved 2, live 0"]
+    assert misfits(registered(Counted()), state) == ["num_workers: saved 2, live 0"]
 
 
 @replayed

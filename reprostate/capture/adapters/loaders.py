@@ -5,7 +5,7 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
-from ...data import DataLoader
+from ...data import DataLoader, misfits
 from ...errors import UsageError
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
@@ -28,7 +28,7 @@ def _capture_loader(capture: Capture, loader: object, place: Location) -> Tree:
 
 
 def _plan_loader(restore: Restore, saved: Tagged, loader: DataLoader[Any], place: Location) -> Build:
-    for text in loader._misfits(saved.value):
+    for text in misfits(loader, saved.value):
         restore.misfit(place, text)
     plan_loader(restore, saved.value, loader.state_dict, loader.load_state_dict, place)
     return lambda: loader

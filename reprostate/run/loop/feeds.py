@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...data import DataLoader
+from ...data import DataLoader, is_epoch_used_up, registered_name
 from ...engine import Engine
 from ...errors import UsageError, warn
+from ...internals.data import is_stock_iterator
 from ...ranks import Team
 from ..arguments.retention import require_count
 
@@ -77,7 +77,7 @@ class _Batches(Feed):
     def is_over(self) -> bool:
         loader, epochs = self._loader, self._epochs
         if epochs is not None and loader.epoch == epochs - 1 and loader.position:
-            self._at_end = loader._current()._head(peeking=True) is None
+            self._at_end = is_epoch_used_up(loader)
         return self._at_end or super().is_over() or (epochs is not None and loader.epoch >= epochs)
 
     def is_past(self) -> bool:
@@ -140,7 +140,7 @@ def feed_of(
     for name, count in (("steps", steps), ("epochs", epochs)):
         if count is not None:
             require_count(name, count, least=0)
-    if isinstance(source, DataLoader) and source._name is not None:
+    if isinstance(source, DataLoader) and registered_name(source) is not None:
         return _Batches(engine, steps, epochs, source)
     if isinstance(source, Sequence | torch.Tensor | np.ndarray):
         return _Items(engine, steps, epochs, source)
@@ -149,7 +149,7 @@ def feed_of(
     if source is None:
         return Feed(engine, steps)
     registered = any(source is it for it in engine.registry.objects.values())
-    keeps_place = isinstance(source, Iterator) and not isinstance(source, _BaseDataLoaderIter)
+    keeps_place = isinstance(source, Iterator) and not is_stock_iterator(source)
     if keeps_place or (registered and isinstance(source, Iterable)):
         return _Foreign(engine, steps, source, team, check=resumed)
     raise UsageError(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .owned import Owned
+from ..randomness.search import GeneratorSearch
 
 # The steps of a pipeline that hold no sample back and draw nothing, so that their state is whole.
 _WHOLE = {
@@ -17,9 +17,9 @@ _WHOLE = {
 }
 
 
-def is_lossy(owned: Owned) -> bool:
+def is_lossy(search: GeneratorSearch) -> bool:
     """Whether a `state_dict` may leave something out, as it does a shuffle buffer."""
-    steps = [x for x in owned.streaming if hasattr(x, "_init_state_dict")]
+    steps = [x for x in search.streaming if hasattr(x, "_init_state_dict")]
     return not all(map(_is_whole, steps))
 
 
@@ -30,14 +30,14 @@ def _is_whole(step: Any) -> bool:
     return plain and type(step).__name__ in _WHOLE
 
 
-def own_generators(owned: Owned) -> set[int]:
+def own_generators(search: GeneratorSearch) -> set[int]:
     """The ids of those that the library copies and shifts by itself, for each epoch and worker."""
-    return {id(x.generator) for x in owned.streaming if "generator" in getattr(x, "__dict__", ())}
+    return {id(x.generator) for x in search.streaming if "generator" in getattr(x, "__dict__", ())}
 
 
-def forget_loaded_state(owned: Owned) -> None:
+def forget_loaded_state(search: GeneratorSearch) -> None:
     """A loaded state holds for every later iteration in the same epoch."""
-    for dataset in owned.streaming:
+    for dataset in search.streaming:
         if getattr(dataset, "_starting_state_dict", None):
             dataset._starting_state_dict = None
 

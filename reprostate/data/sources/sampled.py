@@ -3,43 +3,39 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, tee
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from ..errors import warn
-from .device import move
-from .fetch import Fetched, Task
-from .indexed import Indexed
-from .parts import Probes, dataset_parts
-from .sampling import CannotRunAhead, Drawn, Sampling
-from .source import Source
+from ...errors import warn
+from ..fetching.device import move
+from ..fetching.fetcher import Fetched, FetchTask
+from ..parts.finding import dataset_parts
+from ..parts.probes import SequenceProbes
+from ..spec import LoaderSpec, is_resharded
+from .indexed import IndexedSource
+from .sampler_runner import CannotRunAhead, DrawnIndices, SamplerRunner
+from .source import BatchSource
 
-if TYPE_CHECKING:
-    from .loader import DataLoader
 
-
-class Sampled(Indexed):
+class SampledSource(IndexedSource):
     """The sampler moves only when the loop receives a batch, since the script may save or steer it.
 
     A copy of it runs ahead, and what that one guessed is checked on delivery.
     """
 
-    def __init__(self, loader: "DataLoader[Any]", password: str) -> None:
-        super().__init__(loader, password)
-        # A bound method would keep the loader, and so its workers, alive.
-        self._sampling = Sampling(
-            loader._index_sampler, loader.dataset, password, lambda note: loader._warn(note)
-        )
-        self._real: Iterator[Drawn] | None = None
-        self._guesses: Iterator[Drawn] | None = iter(())  # None once they are of no use, for this lap
-        self._next: Drawn | None = None
+    def __init__(self, spec: LoaderSpec) -> None:
+        super().__init__(spec)
+        self._runner = SamplerRunner(spec.index_sampler, spec.dataset, self.password, spec.warn)
+        self._real: Iterator[DrawnIndices] | None = None
+        self._guesses: Iterator[DrawnIndices] | None = iter(())  # None once they are of no use, for this lap
+        self._next: DrawnIndices | None = None
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
         guessed = None if self._guesses is None else super().head()
         if peeking and self._guesses is not None:
             if not self.taken:  # the lap has not begun, so the script may still change the sampler
-                self.close(keep_workers=self.loader.persistent_workers)
+                self.close(keep_workers=self.spec.persistent_workers)
             return guessed
         if self._next is None:
             try:
@@ -50,37 +46,37 @@ class Sampled(Indexed):
         if self._next is None:
             return None
         if self._guesses is None and self._head is None:
-            result = self._fetcher[Task(self.lap, next(self.passwords()), self._next.indices)]
-            self._head = result._replace(batch=move(result.batch, self.loader._device))
+            result = self._fetcher[FetchTask(self.lap, next(self.passwords()), self._next.indices)]
+            self._head = result._replace(batch=move(result.batch, self.spec.device))
         return self._head
 
     def advance(self) -> None:
         assert self._next is not None
-        self._sampling.checksum, self._next = self._next.checksum, None
+        self._runner.checksum, self._next = self._next.checksum, None
         super().advance()
 
     def next_lap(self) -> None:
-        if self._real is None and self.taken and not self._sampling.is_inert:
-            self._real = self._sampling.rest(self.lap, self.taken, self.loader._share())
-        self._sampling.finish(self._real or iter(()))
+        if self._real is None and self.taken and not self._runner.is_inert:
+            self._real = self._runner.rest(self.lap, self.taken, self.spec.share())
+        self._runner.finish(self._real or iter(()))
         super().next_lap()
 
     def leave(self) -> None:
         super().leave()
-        self._sampling.rewind()
+        self._runner.rewind()
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "sampler": self._sampling.state(self.taken, self.loader._share())}
+        return {**super().state(), "sampler": self._runner.state(self.taken, self.spec.share())}
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
-        self._sampling.load(saved["sampler"], same_ranks=not self.loader._is_resharded(saved))
+        self._runner.load(saved["sampler"], same_ranks=not is_resharded(saved))
 
     def reshard(self, saved: dict[str, Any]) -> bool:
-        if self.loader._shard is not False:
+        if self.spec.shard is not False:
             return True
-        self._sampling.checksum = None
-        sampler = getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
+        self._runner.checksum = None
+        sampler = self.spec.inner_sampler
         if type(sampler) is not DistributedSampler:
             return False
         # Its ranks take turns along one permutation, so what they have used is a prefix of that.
@@ -91,36 +87,36 @@ class Sampled(Indexed):
         super().close(keep_workers=keep_workers)
         self._real, self._guesses, self._next = None, iter(()), None
 
-    def _draw(self) -> Drawn | None:
+    def _draw(self) -> DrawnIndices | None:
         if self._real is None:
-            self._real = self._sampling.rest(self.lap, self.taken, self.share)
-        first = not (self.taken or self._sampling.is_inert or self._guesses is None)
-        probes = Probes(dataset_parts({"dataset": self.loader.dataset})) if first else None
+            self._real = self._runner.rest(self.lap, self.taken, self.share)
+        first = not (self.taken or self._runner.is_inert or self._guesses is None)
+        probes = SequenceProbes(dataset_parts({"dataset": self.spec.dataset})) if first else None
         drawn = next(self._real, None)
         if probes and (changed := probes.changed()):  # as its copy did, so each change builds on the last
-            self.loader._warn(f"its sampler changes {changed[0]}; do that in the dataset's set_epoch")
+            self.spec.warn(f"its sampler changes {changed[0]}; do that in the dataset's set_epoch")
             self._do_without_guesses("its sampler changes the dataset")
         if self._guesses is not None and drawn is not None:
             guess = next(self._guesses, None)
             if guess is None or guess.checksum != drawn.checksum:
                 if not self.taken:
-                    self.loader._warn("its sampler draws from a source that has no seed")
+                    self.spec.warn("its sampler draws from a source that has no seed")
                 self._do_without_guesses("its sampler changes in the course of an epoch")
         return drawn
 
     def _do_without_guesses(self, reason: str) -> None:
-        Source.close(self)
+        BatchSource.close(self)
         self._guesses = None
-        if self.loader.num_workers:
-            warn(f"{self.loader._title} goes on without workers, because {reason}.", UserWarning)
+        if self.spec.num_workers:
+            warn(f"{self.spec.title} goes on without workers, because {reason}.", UserWarning)
 
     def _indices(self) -> Iterator[Any]:
         place = self.lap, self.taken, self.share
-        if self._sampling.is_inert:
-            ahead, self._guesses, self._real = tee(self._sampling.rest(*place), 3)
+        if self._runner.is_inert:
+            ahead, self._guesses, self._real = tee(self._runner.rest(*place), 3)
         else:
             try:
-                twin = self._sampling.twin()
+                twin = self._runner.twin()
             except Exception as error:
                 self._do_without_guesses(f"its sampler cannot be copied ({error})")
                 return iter(())
@@ -134,6 +130,6 @@ class Sampled(Indexed):
         return (drawn.indices for drawn in ahead)
 
 
-def _as_far_as_possible(guesses: Iterator[Drawn]) -> Iterator[Drawn]:
+def _as_far_as_possible(guesses: Iterator[DrawnIndices]) -> Iterator[DrawnIndices]:
     with suppress(CannotRunAhead):
         yield from guesses

@@ -7,26 +7,30 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..accelerator import accelerator
-from .fetch import Fetched
+from ...accelerator import accelerator
+from ...internals.data import pinned_batch
+from .fetcher import Fetched
 
 
 def delivered(results: Iterator[Fetched], device: torch.device | None, pin: bool) -> Iterator[Fetched]:
     """The same results, on the device. An error is raised in its turn, not when it is prefetched."""
     if pin:
-        results = (result._replace(batch=pin_memory(result.batch)) for result in results)
+        results = (result._replace(batch=pinned_batch(result.batch)) for result in results)
     if device is None:
         return results
-    if device.type != "cuda":
+    if not is_accelerated(device):
         return (result._replace(batch=move(result.batch, device)) for result in results)
     return _ahead(results, device)
 
 
+def is_accelerated(device: torch.device | None) -> bool:
+    return device is not None and accelerator().owns(device)
+
+
 def current_device(device: torch.device | None) -> AbstractContextManager[Any]:
-    """Make a CUDA device the current one, whose stream `Draws` seeds."""
-    return accelerator().selected(device) if device is not None and device.type == "cuda" else nullcontext()
+    """Make a CUDA device the current one, whose stream `Seeder` seeds."""
+    return accelerator().selected(device) if device and is_accelerated(device) else nullcontext()
 
 
 def move(batch: Any, device: torch.device | None) -> Any:

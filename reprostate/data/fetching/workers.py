@@ -15,18 +15,20 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..seeds.batch import batch_int
+from ...internals.data import set_workers_dataset, shut_down_workers
+from ...seeds.batch import batch_int
+from ..spec import LoaderSpec
 
 _SHIELDED = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 
 class Workers:
-    """Computes `fetcher[task]` ahead of time and in order. Task i goes to worker i modulo their number.
+    """Computes `fetcher[task]` ahead of time and in order. FetchTask i goes to worker i modulo their number.
 
     A fetcher has `dataset`, and `start_worker(init, worker)`, which calls the user's `worker_init_fn`.
     """
 
-    def __init__(self, fetcher: Any, options: DataLoader[Any], password: str, *, pin: bool) -> None:
+    def __init__(self, fetcher: Any, spec: LoaderSpec, password: str, *, pin: bool) -> None:
         self._tasks = _Tasks()
         self._results: Any = None
         # A worker obeys SIGTERM only once this is set: by `close`, by dropping this object, or at
@@ -39,14 +41,14 @@ class Workers:
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, options.worker_init_fn, stopping),
+            worker_init_fn=partial(_start_worker, spec.worker_init_fn, stopping),
             generator=torch.Generator().manual_seed(batch_int(password, "workers", 7)),
             pin_memory=pin,
-            num_workers=options.num_workers,
-            timeout=options.timeout,
-            multiprocessing_context=options.multiprocessing_context,
-            prefetch_factor=options.prefetch_factor,
-            persistent_workers=options.persistent_workers,
+            num_workers=spec.num_workers,
+            timeout=spec.timeout,
+            multiprocessing_context=spec.multiprocessing_context,
+            prefetch_factor=spec.prefetch_factor,
+            persistent_workers=spec.persistent_workers,
         )
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
@@ -60,7 +62,7 @@ class Workers:
         """Stop now: a traceback may keep torch's iterator from being collected."""
         if self._results is not None and os.getpid() == self._parent:
             self._allow_stop()
-            self._results._shutdown_workers()
+            shut_down_workers(self._results)
 
 
 class _Tasks(Iterable[Any]):
@@ -95,7 +97,7 @@ def _start_worker(init: Callable[[int], None] | None, stopping: Any, worker: int
     _exit_after(parent.join)
     _exit_after(partial(_wait_for_sigterm, stopping))
     fetcher: Any = info.dataset
-    object.__setattr__(info, "dataset", fetcher.dataset)  # users look for their own dataset here
+    set_workers_dataset(info, fetcher.dataset)  # users look for their own dataset here
     fetcher.start_worker(partial(init or _unchanged, worker), worker)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
-from .draws import Draws
-from .epochs import Epochs
+from ..randomness.seeder import Seeder
+from .set_epoch import EpochSetter
 
 
-class Task(NamedTuple):
+class FetchTask(NamedTuple):
     lap: int
     password: str
     indices: Any
@@ -27,20 +27,22 @@ class Fetched(NamedTuple):
 class Fetcher:
     """`fetcher[task]` depends on the task alone."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, epochs: Epochs) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, epochs: EpochSetter
+    ) -> None:
         self.dataset, self._collate, self._batched, self._epochs = dataset, collate, batched, epochs
-        self.draws = Draws({"dataset": dataset, "collate_fn": collate})
+        self.seeder = Seeder({"dataset": dataset, "collate_fn": collate})
         self.lap = 0
 
     def start_worker(self, init: Callable[[], None], worker: int) -> None:
         init()
-        self.draws.forget(put_back=False)
+        self.seeder.forget(put_back=False)
 
     def enter(self, lap: int) -> None:
-        self._epochs.enter(lap, self.draws)
+        self._epochs.enter(lap, self.seeder)
         self.lap = lap
 
-    def __getitem__(self, task: Task) -> Fetched:
+    def __getitem__(self, task: FetchTask) -> Fetched:
         if get_worker_info() is None:
             self.enter(task.lap)
         while self.lap < task.lap:  # a persistent worker, which may have had no task in some lap
@@ -49,8 +51,8 @@ class Fetcher:
             batch = _rows(self.dataset, task.indices)
             if batch is not None:
                 return Fetched(batch)
-        batch = self.draws.run(task.password, partial(self._read, task.indices), repeatable=True)
-        return Fetched(batch, tuple(self.draws.notes))
+        batch = self.seeder.run(task.password, partial(self._read, task.indices), repeatable=True)
+        return Fetched(batch, tuple(self.seeder.notes))
 
     def _read(self, indices: Any) -> Any:
         try:

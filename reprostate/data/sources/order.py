@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ..seeds.batch import batch_bytes
+from ...seeds.batch import batch_bytes
 
 _SMALL = 1 << 16  # up to here, sort random keys: a Feistel network on few bits is not uniform
 _ROUNDS = 8

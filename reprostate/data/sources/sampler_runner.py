@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, Dataset
 
-from .draws import Draws, origins
-from .epochs import set_epoch
-from .memory import Memory, fingerprint, is_stateful
-from .parts import iterators, lasting, parts
-from .shard import Share
+from ...introspect import fingerprint, instance_dict
+from ..fetching.set_epoch import set_epoch
+from ..parts.finding import iterators, lasting, parts
+from ..parts.states import PartStates, is_stateful
+from ..randomness.seeder import Seeder, origins
+from ..shard import RankShare
 
 _INERT_RUN = 256  # batches under one seeding, for a sampler that may run ahead
 
 
-class Drawn(NamedTuple):
+class DrawnIndices(NamedTuple):
     indices: Any
     checksum: int  # of the lap up to the end of this batch's round
 
@@ -38,7 +39,7 @@ class _OutOfReach(Iterator[Any]):
         raise CannotRunAhead(f"{self._path} is an iterator, which cannot be copied to run ahead")
 
 
-class Sampling:
+class SamplerRunner:
     """Keeps what the sampler remembered when the lap began, and a checksum of its indices since.
 
     A `state_dict` may hold the position, or only what lasts from epoch to epoch. Starting the lap
@@ -48,14 +49,14 @@ class Sampling:
     def __init__(self, sampler: Any, dataset: Any, password: str, warn: Callable[[str], None]) -> None:
         self._sampler, self._dataset, self._password, self._warn = sampler, dataset, password, warn
         self._parts = parts("sampler", sampler)
-        self._memory = Memory(self._parts)
+        self._states = PartStates(self._parts)
         self._origins = origins({"sampler": sampler})
         self._start: dict[str, Any] | None = None
         self._loaded: tuple[int, dict[str, Any]] | None = None
         self.checksum: int | None = 0  # None where it is not known
         self.is_inert = all(map(_is_inert, self._parts.values()))
 
-    def state(self, taken: int, share: Share) -> dict[str, Any]:
+    def state(self, taken: int, share: RankShare) -> dict[str, Any]:
         return {
             "start": self._start if taken else None,
             "now": self._now(),
@@ -69,7 +70,7 @@ class Sampling:
             self._origins = dict(saved["origins"])
         self._restore(saved["now"])
 
-    def finish(self, rest: Iterator[Drawn]) -> None:
+    def finish(self, rest: Iterator[DrawnIndices]) -> None:
         """Run a sampler to its end, so that it does not start the next lap from the middle."""
         sampler = self._sampler
         sized = isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
@@ -82,23 +83,23 @@ class Sampling:
             self._restore(self._start)
         self._start, self.checksum = None, 0
 
-    def twin(self) -> "Sampling":
+    def twin(self) -> "SamplerRunner":
         """A copy that can run ahead. It shares what is large or cannot be copied."""
-        shared = {id(x): x for x in (self._dataset, *Draws({"": self._sampler}).generators().values())}
+        shared = {id(x): x for x in (self._dataset, *Seeder({"": self._sampler}).generators().values())}
         for part in self._parts.values():
-            for value in getattr(part, "__dict__", {}).values():
+            for value in (instance_dict(part) or {}).values():
                 if not any(value is other for other in self._parts.values()) and _is_shared(value):
                     shared[id(value)] = value
         shared |= {id(it): _OutOfReach(path) for path, it in iterators(self._parts).items()}
-        shared[id(self._memory.original)] = self._memory.original
+        shared[id(self._states.original)] = self._states.original
         twin = copy(self)
-        twin._sampler, twin._parts, twin._memory = deepcopy(
-            (self._sampler, self._parts, self._memory), shared
+        twin._sampler, twin._parts, twin._states = deepcopy(
+            (self._sampler, self._parts, self._states), shared
         )
         twin._warn = lambda note: None
         return twin
 
-    def rest(self, lap: int, taken: int, share: Share) -> Iterator[Drawn]:
+    def rest(self, lap: int, taken: int, share: RankShare) -> Iterator[DrawnIndices]:
         """This rank's batches after the first `taken` of the lap."""
         now, self._loaded = self._now(), None
         if not taken or self._start is None:
@@ -108,29 +109,29 @@ class Sampling:
         for indices in islice(batches, taken):
             checksum = fingerprint((checksum, indices))
         if taken:
-            steered = fingerprint(now) != fingerprint(self._memory.get())
+            steered = fingerprint(now) != fingerprint(self._states.get())
             if steered:
-                self._memory.set(now)
+                self._states.set(now)
             if self.checksum not in (None, checksum) and (self.is_inert or not steered):
                 self._warn("its sampler gave other indices when it was replayed")
         return _rounds(batches, checksum if self.checksum is None else self.checksum, share)
 
     def _restore(self, memory: dict[str, Any]) -> None:
-        self._memory.set(memory)
-        self._loaded = fingerprint(self._memory.get()), deepcopy(memory)
+        self._states.set(memory)
+        self._loaded = fingerprint(self._states.get()), deepcopy(memory)
 
     def _now(self) -> dict[str, Any]:
         """Some samplers hold back what they load until the next iteration."""
-        now = self._memory.get()
+        now = self._states.get()
         return self._loaded[1] if self._loaded and self._loaded[0] == fingerprint(now) else now
 
-    def _lap(self, lap: int, share: Share, *, rewind: bool) -> Iterator[Any]:
-        draws = Draws({"sampler": self._sampler})
+    def _lap(self, lap: int, share: RankShare, *, rewind: bool) -> Iterator[Any]:
+        seeder = Seeder({"sampler": self._sampler})
         run = _INERT_RUN if self.is_inert else 1
         attempts = count(rewind)
 
         def passwords(number: int, salt: str) -> str | None:
-            if salt in draws.remade:  # the sampler has seeded it for this lap
+            if salt in seeder.remade:  # the sampler has seeded it for this lap
                 return None
             suffix = share.owned_suffix(self._origins.get(salt))
             return f"{self._password} Epoch: {lap} Sampler: {number}{suffix}"
@@ -140,7 +141,7 @@ class Sampling:
 
         def begin() -> tuple[Iterator[Any], list[Any]]:
             if next(attempts) and self._start is not None:
-                self._memory.set(self._start)
+                self._states.set(self._start)
             return start()
 
         def start() -> tuple[Iterator[Any], list[Any]]:
@@ -149,24 +150,24 @@ class Sampling:
             return batches, pull(batches)
 
         held = iterators(self._parts) if lap else {}
-        batches, some = draws.run(partial(passwords, 0), begin, repeatable=True)
-        if not some and self._memory.stateful:  # it was told to resume at the end of the last lap
-            batches, some = draws.run(partial(passwords, 0), start)
-        for note in draws.notes + lasting(held, self._parts):
+        batches, some = seeder.run(partial(passwords, 0), begin, repeatable=True)
+        if not some and self._states.stateful:  # it was told to resume at the end of the last lap
+            batches, some = seeder.run(partial(passwords, 0), start)
+        for note in seeder.notes + lasting(held, self._parts):
             self._warn(note)
         for number in count(run, run):
             yield from some
             if len(some) < run:
                 return
-            draws.newcomers()  # loading a state may have replaced a generator
-            some = draws.run(partial(passwords, number), partial(pull, batches))
+            seeder.newcomers()  # loading a state may have replaced a generator
+            some = seeder.run(partial(passwords, number), partial(pull, batches))
 
 
-def _rounds(batches: Iterator[Any], checksum: int, share: Share) -> Iterator[Drawn]:
+def _rounds(batches: Iterator[Any], checksum: int, share: RankShare) -> Iterator[DrawnIndices]:
     while len(some := list(islice(batches, share.step))) == share.step:
         for indices in some:
             checksum = fingerprint((checksum, indices))
-        yield Drawn(some[share.first], checksum)
+        yield DrawnIndices(some[share.first], checksum)
 
 
 def _is_inert(part: Any) -> bool:

@@ -6,35 +6,33 @@ A lap is one pass over the data. It is an epoch, unless `batches_per_epoch` cuts
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..accelerator import accelerator
-from .device import delivered
-from .fetch import Fetched
-from .owned import Owned, differ
-from .shard import Share
-from .workers import Workers
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
+from ...accelerator import accelerator
+from ..fetching.device import delivered, is_accelerated
+from ..fetching.fetcher import Fetched
+from ..fetching.workers import Workers
+from ..randomness.search import GeneratorSearch, differ
+from ..shard import RankShare
+from ..spec import LoaderSpec
 
 _RESTARTS = 3  # for as many batches in a row; after that, restarting the workers is too dear
 
 
-class Source(ABC):
+class BatchSource(ABC):
     """The place is `lap`, `taken` and what a subclass adds to `state`. Workers and prefetch are a cache."""
 
     restartable = True  # whether fetching may start again in mid-lap, at no cost to the order
 
-    def __init__(self, loader: "DataLoader[Any]", password: str) -> None:
-        self.loader, self.password = loader, password
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.spec, self.password = spec, spec.password()
         self.lap = 0
         self.taken = 0  # batches of this lap, by all the ranks that share its order
-        self.share = Share()
+        self.share = RankShare()
         self.workers: Workers | None = None
         self._ahead: Iterator[Fetched] | None = None
         self._head: Fetched | None = None
-        self._copied: tuple[Owned, list[Any]] | None = None  # the dataset as the workers got it
+        self._copied: tuple[GeneratorSearch, list[Any]] | None = None  # the dataset as the workers got it
         self._restarts = 0
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
@@ -44,7 +42,7 @@ class Source(ABC):
         if self._head is None:
             try:
                 if self._ahead is None:
-                    self.share = self.loader._share()
+                    self.share = self.spec.share()
                     self._ahead = self._open()
                 self._head = next(self._ahead, None)
             except BaseException:
@@ -67,11 +65,11 @@ class Source(ABC):
 
     def next_lap(self) -> None:
         self.lap, self.taken = self.lap + 1, 0
-        self.close(keep_workers=self.loader.persistent_workers)
+        self.close(keep_workers=self.spec.persistent_workers)
 
     def leave(self) -> None:
         """Stop fetching, and leave the user's objects as this lap found them."""
-        self.close(keep_workers=self.loader.persistent_workers and not self.lap)
+        self.close(keep_workers=self.spec.persistent_workers and not self.lap)
 
     def start_over(self) -> None:
         """After `leave`."""
@@ -95,30 +93,31 @@ class Source(ABC):
             self.workers = self._copied = None
 
     def _fetch(self, fetcher: Any, tasks: Iterator[Any]) -> Iterator[Fetched]:
-        loader = self.loader
-        if not loader.num_workers:
-            pin = loader.pin_memory and accelerator().is_available()
-            return delivered(map(fetcher.__getitem__, tasks), loader._device, pin)
+        spec = self.spec
+        if not spec.num_workers:
+            pin = spec.pin_memory and accelerator().is_available()
+            return delivered(map(fetcher.__getitem__, tasks), spec.device, pin)
         if self.workers is None:
-            on_cuda = loader._device is not None and loader._device.type == "cuda"
-            lap = 0 if loader.persistent_workers else self.lap  # as if they had never been restarted
+            lap = 0 if spec.persistent_workers else self.lap  # as if they had never been restarted
             password = f"{self.password} Epoch: {lap}{self.share.suffix}"
-            self.workers = Workers(fetcher, loader, password, pin=loader.pin_memory or on_cuda)
+            self.workers = Workers(
+                fetcher, spec, password, pin=spec.pin_memory or is_accelerated(spec.device)
+            )
         results = self.workers.run(tasks)
-        owned = fetcher.draws.owned
-        self._copied = owned, owned.values()
-        return delivered(results, loader._device, pin=False)
+        search = fetcher.seeder.search
+        self._copied = search, search.values()
+        return delivered(results, spec.device, pin=False)
 
-    def _follow_changes(self, owned: Owned, copied: list[Any]) -> None:
+    def _follow_changes(self, search: GeneratorSearch, copied: list[Any]) -> None:
         """A resumed run's workers would see what the script has changed in the dataset, so these must."""
-        if not differ(copied, owned.values()):
+        if not differ(copied, search.values()):
             self._restarts = 0
         elif self._ahead is None or (self.restartable and self._restarts < _RESTARTS):
             self._restarts += self._ahead is not None
             self.close()
         else:
             self._copied = None
-            self.loader._warn(
+            self.spec.warn(
                 "something that its dataset or collate_fn reads changes in mid-epoch, and the workers "
                 "do not see that. Change it between epochs, or use num_workers=0"
             )

@@ -10,72 +10,76 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..seeds import Generator, get_state, set_state
-from ..seeds.batch import seed_for_batch, set_aside, set_initial_seed
+from ...introspect import fingerprint
+from ...seeds import Generator, get_state, set_state
+from ...seeds.batch import seed_for_batch, set_aside, set_initial_seed
+from ..fetching.fetcher import Fetched
+from ..fetching.set_epoch import set_epoch
+from ..parts.finding import iterators, lasting, parts
+from ..parts.states import PartStates, is_stateful, weight
+from ..randomness.seeder import Seeder
+from ..shard import RankShare
+from ..spec import LoaderSpec
 from . import huggingface
-from .draws import Draws
-from .epochs import set_epoch
-from .fetch import Fetched
-from .memory import Memory, fingerprint, is_stateful, weight
-from .parts import iterators, lasting, parts
-from .shard import Share
 
-Mark = dict[str, Any]
-FRESH: Mark = {"count": 0, "done": False, "start": None}
+StreamMark = dict[str, Any]
+FRESH: StreamMark = {"count": 0, "done": False, "start": None}
 _COUNTERS = 32  # a state with more values than this may hold an order or a generator
 
 
-class Begin(NamedTuple):
+class LapStart(NamedTuple):
     """A worker's first task of a lap. Each later one is True, for its next batch; False is for none."""
 
     lap: int
-    mark: Mark
+    mark: StreamMark
 
 
-class Reader:
-    def __init__(self, loader: Any, password: str, share: Share, origins: dict[str, int], memory: Memory):
-        self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self._width, self._drop_last = loader.batch_size, loader.drop_last
-        self._lasts = loader.persistent_workers or not loader.num_workers  # this dataset, from lap to lap
-        self._password, self._share, self._origins, self._memory = password, share, origins, memory
-        self.draws = Draws({"dataset": self.dataset, "collate_fn": self._collate})
+class StreamReader:
+    def __init__(
+        self, spec: LoaderSpec, password: str, share: RankShare, origins: dict[str, int], states: PartStates
+    ):
+        self.dataset, self._collate = spec.dataset, spec.collate_fn
+        self._width, self._drop_last = spec.batch_size, spec.drop_last
+        self._lasts = spec.persistent_workers or not spec.num_workers  # this dataset, from lap to lap
+        self._password, self._share, self._origins, self._states = password, share, origins, states
+        self.seeder = Seeder({"dataset": self.dataset, "collate_fn": self._collate})
         self._worker = 0
         self._apart: set[str] = set()  # generators that worker_init_fn seeded
         self._samples: Iterator[Any] | None = None
 
     def start_worker(self, init: Callable[[], None], worker: int) -> None:
-        self.draws.forget(put_back=False)
-        before = _fingerprints(self.draws.owned.generators)
+        self.seeder.forget(put_back=False)
+        before = _fingerprints(self.seeder.search.generators)
         init()
-        self.draws.forget(put_back=False)
-        after = _fingerprints(self.draws.owned.generators)
+        self.seeder.forget(put_back=False)
+        after = _fingerprints(self.seeder.search.generators)
         self._apart = {path for path in after if after[path] != before.get(path)}
         self._worker = worker
         if self._lasts:
-            self._memory = Memory(parts("dataset", self.dataset))
+            self._states = PartStates(parts("dataset", self.dataset))
 
-    def __getitem__(self, task: Begin | bool) -> Fetched:
+    def __getitem__(self, task: LapStart | bool) -> Fetched:
         if not task:
             return Fetched(None)
-        if isinstance(task, Begin):
+        if isinstance(task, LapStart):
             self._begin(*task)
         if self._mark["done"]:
             return Fetched(None)
         batch = self._step()
-        return Fetched(batch, tuple(self.draws.notes), self._mark)
+        return Fetched(batch, tuple(self.seeder.notes), self._mark)
 
-    def _begin(self, lap: int, mark: Mark) -> None:
+    def _begin(self, lap: int, mark: StreamMark) -> None:
         self._lap, self._mark, self._samples = lap, mark, None
-        self.draws.newcomers()
-        self._lossy = huggingface.is_lossy(self.draws.owned)
+        self.seeder.newcomers()
+        self._lossy = huggingface.is_lossy(self.seeder.search)
         if mark["count"] and not mark["done"] and not self._can_resume(mark):
             self._mark = FRESH | {"start": mark["start"]}
             while self._mark["count"] < mark["count"] and not self._mark["done"]:
                 self._step()
             if self._mark["done"] or self._mark["checksum"] != mark["checksum"]:
-                self.draws.note(["its dataset gave other samples when it was replayed"])
+                self.seeder.note(["its dataset gave other samples when it was replayed"])
 
-    def _can_resume(self, mark: Mark) -> bool:
+    def _can_resume(self, mark: StreamMark) -> bool:
         """A few counters cannot bring back an order drawn, or a generator made, on entering `__iter__`."""
         if not is_stateful(self.dataset) or self._lossy:
             return False
@@ -84,10 +88,10 @@ class Reader:
     def _step(self) -> Any:
         """Read a batch and move the mark, whose count stays where there is no batch left."""
         opening = self._samples is None
-        with self.draws.borrowed() as generators:
+        with self.seeder.borrowed() as generators:
             self._seed(generators)
             batch, samples, mark = self._read()
-            made = self.draws.newcomers()
+            made = self.seeder.newcomers()
             carried = self._carried()
             mark["generators"] = {path: get_state(generator) for path, generator in carried.items()}
         for path in made.keys() & carried.keys() & generators.keys():
@@ -96,7 +100,7 @@ class Reader:
         if opening and not self._mark["count"]:
             mark["remade"] = bool(made)
         elif opening and not _holds_more_than_counters(self._mark["now"]):
-            self.draws.note(f"{path} is made on first use" for path in made.keys() - generators.keys())
+            self.seeder.note(f"{path} is made on first use" for path in made.keys() - generators.keys())
         self._mark = mark = self._mark | mark
         replayed = is_stateful(self.dataset) and not mark["done"] and not self._can_resume(mark)
         mark["checksum"] = fingerprint(samples) if replayed else None
@@ -106,7 +110,7 @@ class Reader:
         lap = f"{self._password} Epoch: {self._lap}"
         worker = f" Worker: {self._worker}{self._share.suffix}"
         carried, states = self._carried(), self._mark.get("generators", {})
-        left_alone = huggingface.own_generators(self.draws.owned)
+        left_alone = huggingface.own_generators(self.seeder.search)
         for salt, generator in generators.items():
             if salt not in carried:
                 if id(generator) not in left_alone:
@@ -119,27 +123,27 @@ class Reader:
         set_initial_seed(lap + worker)  # `__iter__` may derive its order from it, as in torch's workers
 
     def _carried(self) -> dict[str, Generator]:
-        owned = self.draws.owned
-        left_alone = huggingface.own_generators(owned)
+        search = self.seeder.search
+        left_alone = huggingface.own_generators(search)
         return {
             path: generator
-            for path, generator in owned.generators.items()
+            for path, generator in search.generators.items()
             if path.startswith("dataset")
-            and path not in owned.in_transforms
+            and path not in search.in_transforms
             and id(generator) not in left_alone
         }
 
-    def _read(self) -> tuple[Any, list[Any], Mark]:
+    def _read(self) -> tuple[Any, list[Any], StreamMark]:
         width = self._width or 1
         samples, once = self._open() if self._samples is None else ([], self._mark["drawn_once"])
         assert self._samples is not None
-        watched = {path: g for path, g in self.draws.generators().items() if path in once} if once else {}
+        watched = {path: g for path, g in self.seeder.generators().items() if path in once} if once else {}
         before = _fingerprints(watched)
         samples += islice(self._samples, width - len(samples))
-        mark: Mark = {"now": None}
+        mark: StreamMark = {"now": None}
         mark["drawn_once"] = [path for path, after in _fingerprints(watched).items() if after == before[path]]
         if len(samples) < width:
-            mark |= {"done": True, "end": huggingface.between_laps(self._memory.get())}
+            mark |= {"done": True, "end": huggingface.between_laps(self._states.get())}
         elif is_stateful(self.dataset) and not self._lossy:
             mark["now"] = huggingface.settled(deepcopy(self.dataset.state_dict()))
         if not samples or (self._drop_last and len(samples) < width):
@@ -156,21 +160,21 @@ class Reader:
             self._samples = iter(self.dataset)
             return [], mark["drawn_once"]
         if mark["start"] is not None:
-            self._memory.set(mark["start"])
+            self._states.set(mark["start"])
         set_epoch("dataset", self.dataset, self._lap)
-        huggingface.forget_loaded_state(self.draws.owned)
-        before = _fingerprints(self.draws.generators())
+        huggingface.forget_loaded_state(self.seeder.search)
+        before = _fingerprints(self.seeder.generators())
         among = parts("dataset", self.dataset) if self._lap and self._lasts else {}
         held = iterators(among)
-        reseed = set_aside(self.draws.generators().values())
-        for again in range(2 if self._memory.stateful else 1):  # it may resume at the last lap's end, once
+        reseed = set_aside(self.seeder.generators().values())
+        for again in range(2 if self._states.stateful else 1):  # it may resume at the last lap's end, once
             for put_back in reseed if again else ():
                 put_back()
             self._samples = iter(self.dataset)
             if samples := list(islice(self._samples, 1)):
                 break
-        self.draws.note(lasting(held, among))
-        after = _fingerprints(self.draws.generators())
+        self.seeder.note(lasting(held, among))
+        after = _fingerprints(self.seeder.generators())
         return samples, [path for path in before if after[path] != before[path]]
 
 

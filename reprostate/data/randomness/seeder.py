@@ -6,17 +6,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..accelerator import accelerator
-from ..seeds import GLOBAL_GENERATORS, Generator, get_state
-from ..seeds.batch import seed_for_batch, set_aside
-from .memory import fingerprint
-from .owned import Owned
+from ...accelerator import accelerator
+from ...introspect import fingerprint
+from ...seeds import GLOBAL_GENERATORS, Generator, get_state
+from ...seeds.batch import seed_for_batch, set_aside
+from .search import GeneratorSearch
 
 T = TypeVar("T")
 Passwords = str | Callable[[str], str | None]  # one for all, or by salt: None leaves that generator alone
 
 
-class Draws:
+class Seeder:
     """The global generators and those that `roots` own.
 
     `notes` collects what cannot be exact. It is for the caller to warn, who may be in another process.
@@ -30,18 +30,18 @@ class Draws:
 
     def forget(self, *, put_back: bool = True) -> None:
         """Search anew at the next use. A worker has no streams of its own to put back."""
-        self._owned: Owned | None = None
+        self._search: GeneratorSearch | None = None
         self._put_back = put_back
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owned": None}
+        return {**vars(self), "_search": None}
 
     @property
-    def owned(self) -> Owned:
-        if self._owned is None:
-            self._owned = Owned(self._roots)
-            self.note(f"{path} draws from the operating system" for path in self._owned.unseedable)
-        return self._owned
+    def search(self) -> GeneratorSearch:
+        if self._search is None:
+            self._search = GeneratorSearch(self._roots)
+            self.note(f"{path} draws from the operating system" for path in self._search.unseedable)
+        return self._search
 
     def run(self, passwords: Passwords, work: Callable[[], T], *, repeatable: bool = False) -> T:
         """Return `work()`. If it made a generator on first use and is `repeatable`, seed that and repeat."""
@@ -58,7 +58,7 @@ class Draws:
         return result
 
     def generators(self) -> dict[str, Generator]:
-        generators = {**GLOBAL_GENERATORS, **self.owned.generators}
+        generators = {**GLOBAL_GENERATORS, **self.search.generators}
         if accelerator().is_started():
             generators["torch.cuda"] = accelerator().generators()[accelerator().current_index()]
         return generators
@@ -76,16 +76,16 @@ class Draws:
 
     def newcomers(self) -> dict[str, Generator]:
         """The generators that have appeared since the last search."""
-        before = self.owned
+        before = self.search
         if not before.is_stale():
             for path, (spawner, count) in before.spawners.items():
                 if spawner.n_children_spawned != count:
                     self.note([f"{path} counts the seeds that it spawns; hold a generator instead"])
             return {}
-        self._owned = None
+        self._search = None
         return {
             path: generator
-            for path, generator in self.owned.generators.items()
+            for path, generator in self.search.generators.items()
             if before.generators.get(path) is not generator and path not in self.remade
         }
 
@@ -115,7 +115,7 @@ def origins(roots: Mapping[str, Any]) -> dict[str, int]:
     sample on its own. Their own seeds say which, so those go into the passwords.
     """
     found = {}
-    for path, generator in Owned(roots).generators.items():
+    for path, generator in GeneratorSearch(roots).generators.items():
         bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
         entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
         if not (isinstance(entropy, int) and entropy >> 64):

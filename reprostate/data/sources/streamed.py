@@ -3,22 +3,20 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..errors import warn
-from .draws import origins
-from .fetch import Fetched
+from ...errors import warn
+from ..fetching.fetcher import Fetched
+from ..parts.finding import parts
+from ..parts.states import PartStates, is_stateful
+from ..randomness.seeder import origins
+from ..spec import LoaderSpec, is_resharded
 from .huggingface import between_laps
-from .memory import Memory, is_stateful
-from .parts import parts
-from .reader import FRESH, Begin, Mark, Reader
-from .source import Source
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
+from .source import BatchSource
+from .stream_reader import FRESH, LapStart, StreamMark, StreamReader
 
 
-class Streamed(Source):
+class StreamSource(BatchSource):
     """The place is whose turn it is, and each worker's mark as of its last batch that the loop received.
 
     A mark's "start" is what the dataset remembered when the lap began, if it came from an earlier lap.
@@ -26,16 +24,16 @@ class Streamed(Source):
 
     restartable = False
 
-    def __init__(self, loader: "DataLoader[Any]", password: str) -> None:
-        super().__init__(loader, password)
-        self._memory = None if loader.num_workers else Memory(parts("dataset", loader.dataset))
-        self._origins = origins({"dataset": loader.dataset})
-        self._marks = [FRESH] * (loader.num_workers or 1)
+    def __init__(self, spec: LoaderSpec) -> None:
+        super().__init__(spec)
+        self._states = None if spec.num_workers else PartStates(parts("dataset", spec.dataset))
+        self._origins = origins({"dataset": spec.dataset})
+        self._marks = [FRESH] * (spec.num_workers or 1)
         self._turn = 0
-        self._ends: dict[int, Mark] = {}  # of workers that ran out after the last batch received
+        self._ends: dict[int, StreamMark] = {}  # of workers that ran out after the last batch received
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
-        if not peeking or self.taken or not self._memory:
+        if not peeking or self.taken or not self._states:
             return super().head()
         try:
             return super().head()
@@ -52,8 +50,8 @@ class Streamed(Source):
         marks = [self._ends.get(worker, mark) for worker, mark in enumerate(self._marks)]
         if not all(mark["done"] for mark in marks):  # cut short, and its state may say to go on from there
             self._rewind()
-            self._marks = [FRESH | {"start": None if self._memory else m["start"]} for m in marks]
-        elif self.loader.persistent_workers:
+            self._marks = [FRESH | {"start": None if self._states else m["start"]} for m in marks]
+        elif self.spec.persistent_workers:
             self._marks = [FRESH | {"start": mark["end"]} for mark in marks]
         else:
             self._marks = [FRESH] * len(marks)
@@ -69,26 +67,26 @@ class Streamed(Source):
 
     def state(self) -> dict[str, Any]:
         marks = self._current_marks()
-        apart = self.loader._share().rank is not None
+        apart = self.spec.share().rank is not None
         extra = {"turn": self._turn, "marks": deepcopy(marks), "origins": self._origins if apart else None}
         return super().state() | extra
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
-        if self.loader._is_resharded(saved):
+        if is_resharded(saved):
             self._marks, self._turn = [FRESH] * len(self._marks), 0
             return
         self._marks, self._turn = deepcopy(saved["marks"]), saved["turn"]
         if saved["origins"] is not None:
             self._origins = dict(saved["origins"])
-        if self._memory and not self.taken:
-            self._memory.set(self._marks[0]["start"])
-        elif self._memory and self._marks[0]["done"]:
-            self._memory.set(self._marks[0]["end"])
-        if self.taken and not is_stateful(self.loader.dataset):
+        if self._states and not self.taken:
+            self._states.set(self._marks[0]["start"])
+        elif self._states and self._marks[0]["done"]:
+            self._states.set(self._marks[0]["end"])
+        if self.taken and not is_stateful(self.spec.dataset):
             warn(
-                f"{self.loader._title} will read {self.taken} batches again to reach its place, because "
-                f"{type(self.loader.dataset).__name__} has no state_dict and load_state_dict. That is exact "
+                f"{self.spec.title} will read {self.taken} batches again to reach its place, because "
+                f"{type(self.spec.dataset).__name__} has no state_dict and load_state_dict. That is exact "
                 "only if the dataset gives the same samples each time."
             )
 
@@ -99,29 +97,31 @@ class Streamed(Source):
         super().close(keep_workers=keep_workers)
         self._ends = {}
 
-    def _current_marks(self) -> list[Mark]:
+    def _current_marks(self) -> list[StreamMark]:
         """Without workers, a lap starts from the script's own dataset."""
-        if self._memory and not self.taken:
-            return [FRESH | {"start": between_laps(self._memory.get())}]
+        if self._states and not self.taken:
+            return [FRESH | {"start": between_laps(self._states.get())}]
         return self._marks
 
     def _rewind(self) -> None:
-        if self._memory and self._marks[0]["start"] is not None and (self.taken or self._ahead):
-            self._memory.set(self._marks[0]["start"])
+        if self._states and self._marks[0]["start"] is not None and (self.taken or self._ahead):
+            self._states.set(self._marks[0]["start"])
         self.close()
 
     def _open(self) -> Iterator[Fetched]:
         self._marks = self._current_marks()
         if self.workers is None:
-            memory = self._memory or Memory({})
-            self._reader = Reader(self.loader, self.password, self.share, self._origins, memory)
+            states = self._states or PartStates({})
+            self._reader = StreamReader(self.spec, self.password, self.share, self._origins, states)
         size, turn = len(self._marks), self._turn
-        begins = [Begin(self.lap, self._marks[(turn + i) % size]) for i in range(size)]
+        begins = [LapStart(self.lap, self._marks[(turn + i) % size]) for i in range(size)]
         results = self._fetch(self._reader, chain(repeat(False, turn), begins, repeat(True)))
         return _merged(results, self._marks, self._ends)
 
 
-def _merged(results: Iterator[Fetched], marks: list[Mark], ends: dict[int, Mark]) -> Iterator[Fetched]:
+def _merged(
+    results: Iterator[Fetched], marks: list[StreamMark], ends: dict[int, StreamMark]
+) -> Iterator[Fetched]:
     counts = [mark["count"] for mark in marks]
     running = {worker for worker, mark in enumerate(marks) if not mark["done"]}
     number = 0

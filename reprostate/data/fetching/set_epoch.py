@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from .draws import Draws
-from .memory import Memory
-from .parts import Probes, dataset_parts
+from ..parts.finding import dataset_parts
+from ..parts.probes import SequenceProbes
+from ..parts.states import PartStates
+from ..randomness.seeder import Seeder
 
 _told_by: dict[int, object] = {}  # by a dataset's id, since two loaders may share one
 
@@ -34,7 +35,7 @@ def set_epoch(path: str, target: Any, epoch: int) -> None:
         listener.set_epoch(epoch)
 
 
-class Epochs:
+class EpochSetter:
     """Keeps a map-style dataset in the right epoch.
 
     `set_epoch` may build on its last call, by shuffling a list in place for one. So the attributes
@@ -49,11 +50,11 @@ class Epochs:
         self._after: dict[str, Any] = {}
         self._token = object()
 
-    def enter(self, lap: int, draws: Draws) -> None:
+    def enter(self, lap: int, seeder: Seeder) -> None:
         if lap == self._lap and all(_told_by.get(id(x)) is self._token for x in self._listeners.values()):
             return
         if self._listeners:
-            self._tell(lap, draws)
+            self._tell(lap, seeder)
         self._lap = lap
 
     def state(self, lap: int) -> dict[str, Any]:
@@ -63,20 +64,20 @@ class Epochs:
     def load(self, saved: dict[str, Any], lap: int) -> None:
         self._lap, self._before, self._after, self._token = lap, saved, saved, object()
 
-    def _tell(self, lap: int, draws: Draws) -> None:
+    def _tell(self, lap: int, seeder: Seeder) -> None:
         known, parts = self.state(lap), dataset_parts(self._listeners)
         if known:
-            Memory(parts, attributes_only=True).update(known)
-        memory, probes = Memory(parts, attributes_only=True), Probes(parts)
-        draws.run(f"{self._password} Epoch: {lap}", partial(set_epoch, "dataset", self._dataset, lap))
-        draws.note(
+            PartStates(parts, attributes_only=True).update(known)
+        states, probes = PartStates(parts, attributes_only=True), SequenceProbes(parts)
+        seeder.run(f"{self._password} Epoch: {lap}", partial(set_epoch, "dataset", self._dataset, lap))
+        seeder.note(
             f"set_epoch changes {path} in place, which is too large to save or is not plain data; "
             "have it build a new one from the original"
             for path in probes.changed_in_place()
-            if path not in memory.original
+            if path not in states.original
         )
         # An attribute that merely holds the epoch's number has no past.
-        changed = {k: v for k, v in memory.get().items() if not (k.endswith("epoch") and type(v) is int)}
-        self._before = known | {key: memory.original[key] for key in changed if key in memory.original}
+        changed = {k: v for k, v in states.get().items() if not (k.endswith("epoch") and type(v) is int)}
+        self._before = known | {key: states.original[key] for key in changed if key in states.original}
         self._after = known | changed
         _told_by.update(dict.fromkeys(map(id, self._listeners.values()), self._token))

@@ -1,6 +1,5 @@
 """What a sampler or dataset remembers from one epoch to the next, whether or not it has a `state_dict`."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -8,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64
 
-_SCALARS = {type(None), bool, int, float, str, bytes, range}
+from ...introspect import CONTAINERS, SCALARS, fingerprint, instance_dict, is_scalar
+
 _SAMPLES = 1 << 20  # an attribute of a dataset with more values than this is taken for its samples
 _NESTED = 16  # the values that an inner container counts for, since it is slower to copy
 
@@ -19,52 +18,16 @@ def is_stateful(target: Any) -> bool:
     return all(callable(getattr(target, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def is_scalar(value: Any) -> bool:
-    return type(value) in _SCALARS or issubclass(type(value), np.generic)
-
-
-def fingerprint(value: Any) -> int:
-    """Equal for equal data, in any process. An object that is not data counts by its type alone."""
-    digest = xxh3_64()
-    for part in _parts(value):
-        digest.update(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
-    return digest.intdigest()
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, np.generic):
-        yield repr(value.item())
-    elif type(value) in _SCALARS:
-        yield repr(value)
-    elif isinstance(value, torch.Tensor) and not (value.is_nested or value.is_quantized):
-        flat = value.detach().cpu().to_dense().resolve_conj().flatten()
-        yield flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-    elif isinstance(value, np.ndarray):
-        yield from _parts(value.tolist()) if value.dtype.hasobject else [value.tobytes()]
-    elif isinstance(value, Mapping):
-        yield from _parts(list(value.items()))
-    elif isinstance(value, set | frozenset):
-        yield repr(sorted(map(fingerprint, value)))
-    elif not isinstance(value, list | tuple | deque):
-        yield type(value).__name__
-    elif set(map(type, value)) <= _SCALARS:
-        yield repr(value)
-    else:
-        yield f"[{len(value)}"
-        for item in value:
-            yield from _parts(item)
-
-
 def weight(value: Any, limit: float) -> float:
     """How many values plain data holds, counted until `limit` is passed. Infinite for anything else."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return int(value.size)
     if type(value) is torch.Tensor and value.is_leaf:
         return value.numel()
-    if not isinstance(value, dict | list | tuple | deque | set | frozenset):
+    if not isinstance(value, CONTAINERS):
         return 1 if is_scalar(value) else np.inf
     items = [*value, *value.values()] if isinstance(value, dict) and len(value) <= limit else value
-    if len(items) > limit or set(map(type, items)) <= _SCALARS:
+    if len(items) > limit or set(map(type, items)) <= SCALARS:
         return len(items)
     total = 0.0
     for item in items:
@@ -74,7 +37,7 @@ def weight(value: Any, limit: float) -> float:
     return total
 
 
-class Memory:
+class PartStates:
     """The `state_dict` of each part, or else those of its plain attributes that have changed.
 
     The second covers the sampler that counts its epochs, or shuffles a list of its own in place.
@@ -112,14 +75,14 @@ class Memory:
 
     def _attributes(self) -> Iterator[tuple[str, Any, Any]]:
         for path, part in self._plain.items():
-            for name, value in getattr(part, "__dict__", {}).items():
+            for name, value in (instance_dict(part) or {}).items():
                 told = name == "epoch" and hasattr(part, "set_epoch")  # and will be told again
                 if not told and name not in ("dataset", "data_source"):
                     yield f"{path}.{name}", value, part
 
 
 def copied_values(part: Any) -> int:
-    """About how many values a `Memory` of this part copies."""
+    """About how many values a `PartStates` of this part copies."""
     weights = (weight(value, _SAMPLES) for value in vars(part).values())
     return int(sum(each for each in weights if each <= _SAMPLES))
 
@@ -132,7 +95,7 @@ def _fits(value: Any, part: Any) -> bool:
 
 def _copy(value: Any) -> Any:
     if type(value) is list:  # which may be long, and deepcopy is slow
-        return copy(value) if set(map(type, value)) <= _SCALARS else list(map(_copy, value))
+        return copy(value) if set(map(type, value)) <= SCALARS else list(map(_copy, value))
     return deepcopy(value)
 
 

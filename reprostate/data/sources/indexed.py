@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..fetching.fetcher import Fetched, Fetcher, FetchTask
+from ..fetching.set_epoch import EpochSetter
+from ..randomness.search import GeneratorSearch
+from ..spec import LoaderSpec
 from . import order
-from .epochs import Epochs
-from .fetch import Fetched, Fetcher, Task
-from .owned import Owned
-from .source import Source
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
+from .source import BatchSource
 
 
-class Indexed(Source):
+class IndexedSource(BatchSource):
     """In the built-in order."""
 
-    def __init__(self, loader: "DataLoader[Any]", password: str) -> None:
-        super().__init__(loader, password)
-        self._epochs = Epochs(loader.dataset, password)
+    def __init__(self, spec: LoaderSpec) -> None:
+        super().__init__(spec)
+        self._epochs = EpochSetter(spec.dataset, self.password)
         self._size: int | None = None  # the dataset's when the lap began, since it may grow
 
     def advance(self) -> None:
@@ -40,30 +38,32 @@ class Indexed(Source):
             self._enter()
         super().next_lap()
 
-    def _follow_changes(self, owned: Owned, copied: list[Any]) -> None:
+    def _follow_changes(self, search: GeneratorSearch, copied: list[Any]) -> None:
         if self._ahead is not None:  # another loader over this dataset may have called set_epoch since
             self._fetcher.enter(self.lap)
-        super()._follow_changes(owned, copied)
+        super()._follow_changes(search, copied)
 
     def _open(self) -> Iterator[Fetched]:
         self._enter()
-        return self._fetch(self._fetcher, map(partial(Task, self.lap), self.passwords(), self._indices()))
+        return self._fetch(
+            self._fetcher, map(partial(FetchTask, self.lap), self.passwords(), self._indices())
+        )
 
     def _enter(self) -> None:
-        loader = self.loader
+        spec = self.spec
         if self.workers is None:
-            batched = loader.batch_sampler is not None
-            self._fetcher = Fetcher(loader.dataset, loader.collate_fn, batched, self._epochs)
+            batched = spec.batch_sampler is not None
+            self._fetcher = Fetcher(spec.dataset, spec.collate_fn, batched, self._epochs)
         self._fetcher.enter(self.lap)
 
     def _indices(self) -> Iterator[Any]:
-        loader, share = self.loader, self.share
+        spec, share = self.spec, self.share
         if not self.taken or self._size is None:
-            self._size = len(loader.dataset)  # type: ignore[arg-type]
-        width = loader.batch_size or 1
-        total = self._size // width if loader.drop_last else -(-self._size // width)
+            self._size = len(spec.dataset)
+        width = spec.batch_size or 1
+        total = self._size // width if spec.drop_last else -(-self._size // width)
         numbers = range(self.taken + share.first, total - (total - self.taken) % share.step, share.step)
-        password = f"{self.password} Epoch: {self.lap}" if loader._shuffle else None
-        single = loader.batch_size is None
+        password = f"{self.password} Epoch: {self.lap}" if spec.shuffle else None
+        single = spec.batch_size is None
         batches = order.batches(self._size, width, numbers, password)
         return (indices.item() if single else indices.tolist() for indices in batches)

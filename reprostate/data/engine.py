@@ -1,0 +1,110 @@
+"""What a loader does behind its public face: keep its cursor, save its place, and go to a saved one."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from .. import ranks
+from ..errors import MismatchError, UsageError, columns, warn
+from .cursor import END, Cursor, EpochCount
+from .spec import LoaderSpec, is_resharded
+
+_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+class LoaderEngine:
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.spec = spec
+        self.cursor: Cursor | None = None
+        self.epochs = EpochCount()
+        self._length: int | None = None  # the dataset's when the loader was first used, since it may grow
+        self._loaded = False
+
+    def respecify(self, **changes: Any) -> None:
+        self.spec = replace(self.spec, **changes)
+        if self.cursor:
+            self.cursor.source.spec = self.spec
+
+    def bind(self, name: str) -> None:
+        if self.spec.name not in (None, name):
+            raise UsageError(f"{self.spec.title} cannot also be registered as {name!r}: its name seeds it.")
+        if self.spec.name is None:
+            self.unbind()
+            self.respecify(name=name)
+            try:
+                self.spec.share()
+                self.current()
+            except BaseException:
+                self.unbind()
+                raise
+
+    def unbind(self) -> None:
+        if self.cursor:
+            self.cursor.source.close()
+        self.respecify(name=None)
+        self.cursor, self.epochs.ended, self._loaded = None, 0, False
+
+    def current(self) -> Cursor:
+        if self.cursor is None:
+            sized = not self.spec.is_iterable and hasattr(self.spec.dataset, "__len__")
+            self._length = len(self.spec.dataset) if sized else None
+            self.cursor = Cursor(self.spec, self.epochs)
+        return self.cursor
+
+    def cursor_for_loop(self) -> Cursor:
+        """A registered loader has one place. Any other starts over, unless it was just loaded."""
+        previous, loaded, self._loaded = self.cursor, self._loaded, False
+        if self.spec.name is None and previous and not loaded:
+            sampler = self.spec.inner_sampler
+            is_shuffled = isinstance(sampler, _RANDOM) or getattr(sampler, "shuffle", None) is True
+            if is_shuffled and (previous.position or self.epochs.ended):
+                warn(
+                    "This shuffled loader is not registered, so each loop over it gives the same batches. "
+                    "To train on it, use state.register(name, loader)."
+                )
+            if previous.lent or previous.source.password != self.spec.password():
+                self.cursor = Cursor(self.spec, self.epochs)
+            else:
+                previous.start_over()
+        return self.current()
+
+    def peek(self) -> Any:
+        cursor = Cursor(self.spec, self.epochs) if self.spec.name is None else self.current()
+        batch = cursor.peek()
+        if self.spec.name is None:
+            cursor.source.leave()
+            cursor.source.close()
+        if batch is END:
+            raise UsageError(f"{self.spec.title} has no batch left in this epoch. Call end_epoch() first.")
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        cursor = self.current()
+        place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": ranks.world_size()}
+        return place | self.spec.settings(self._length) | cursor.source.state()
+
+    def misfits(self, saved: Any) -> list[str]:
+        if not isinstance(saved, dict) or not {"epoch", "position", "lap", "taken"} <= saved.keys():
+            return ["what was saved is not the state of an rs.DataLoader"]
+        self.current()
+        return [
+            f"{key}: saved {saved.get(key)!r}, live {live!r}"
+            for key, live in self.spec.settings(self._length).items()
+            if saved.get(key) != live and not (key == "shard" and is_resharded(saved))
+        ]
+
+    def load(self, saved: dict[str, Any]) -> None:
+        if misfits := self.misfits(saved):
+            rows = columns([(self.spec.name or "loader", misfit) for misfit in misfits])
+            raise MismatchError(f"The saved state does not fit the loader; nothing was changed.\n{rows}")
+        cursor = self.current()
+        self.epochs.ended = saved["epoch"]
+        cursor.position, cursor.in_loop, self._loaded = saved["position"], False, True
+        cursor.source.load(saved)
+        if is_resharded(saved) and saved["taken"] and not cursor.source.reshard(saved):
+            (cursor.source.next_lap if self.spec.batches_per_epoch else cursor.end_epoch)()
+            warn(
+                f"{self.spec.title} skips the rest of this pass over its data: its sampler or dataset "
+                "divides the data by itself, so on another number of ranks samples would repeat."
+            )

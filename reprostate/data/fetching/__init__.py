@@ -1,0 +1,1 @@
+"""Turn indices into a batch on the right device, in this process or in workers."""

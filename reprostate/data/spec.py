@@ -1,0 +1,114 @@
+"""A frozen description of a loader, which is all that its parts know of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, IterableDataset
+
+from .. import ranks
+from ..errors import UsageError, warn
+from ..live import current_seed
+from ..seeds import Seed, password
+from .shard import RankShare, ShardOption
+
+
+@dataclass(frozen=True, eq=False)
+class TorchOptions:
+    """The attributes of torch's `DataLoader` that this one obeys."""
+
+    dataset: Any
+    batch_size: int | None
+    sampler: Any
+    batch_sampler: Any
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    num_workers: int
+    persistent_workers: bool
+    prefetch_factor: int | None
+    pin_memory: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderSpec(TorchOptions):
+    shuffle: bool
+    has_own_sampler: bool
+    device: torch.device | None
+    batch_transform: Callable[[Any], Any] | None
+    batches_per_epoch: int | None
+    seed: Seed | None
+    shard: ShardOption
+    name: str | None = None  # under which it is registered
+    warned: set[str] = field(default_factory=set)
+
+    @property
+    def is_iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def index_sampler(self) -> Any:
+        """What gives the indices of each batch."""
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def inner_sampler(self) -> Any:
+        """What gives the indices one by one, as far as that is known."""
+        return getattr(self.batch_sampler, "sampler", self.sampler)
+
+    @property
+    def title(self) -> str:
+        return "The loader" if self.name is None else f"The loader {self.name!r}"
+
+    def warn(self, note: str) -> None:
+        if note not in self.warned:
+            self.warned.add(note)
+            warn(f"{self.title} cannot repeat its batches: {note}.")
+
+    def live_seed(self) -> Seed:
+        seed = current_seed() if self.seed is None else self.seed
+        if seed is None:
+            raise UsageError(f"{self.title} has no seed: create rs.State(seed) first, or pass seed=.")
+        return seed
+
+    def password(self) -> str:
+        return password(self.live_seed(), "Loader" if self.name is None else f"Loader: {self.name}")
+
+    def share(self) -> RankShare:
+        """Asked anew for each lap, since `torch.distributed` may be initialised at any time."""
+        if isinstance(self.shard, tuple):
+            return RankShare(*self.shard)
+        if self.name is None or ranks.world_size() == 1:
+            return RankShare()
+        if self.shard is False or self.is_iterable:
+            return RankShare(rank=ranks.rank())
+        if self.has_own_sampler:
+            raise UsageError(
+                f"{self.title} has a sampler of its own, and there are {ranks.world_size()} ranks. "
+                "Pass shard=False if the sampler divides the data among them, as DistributedSampler "
+                "does, or shard=(rank, world_size) to have its batches dealt out."
+            )
+        return RankShare(ranks.rank(), ranks.world_size())
+
+    def settings(self, dataset_length: int | None) -> dict[str, Any]:
+        """All that gives a place its meaning."""
+        builtin = "shuffled" if self.shuffle else "sequential"
+        return {
+            "seed": str(self.live_seed()),
+            "order": "iterable" if self.is_iterable else "sampler" if self.has_own_sampler else builtin,
+            "dataset_length": dataset_length,
+            "batch_size": self.batch_sampler.batch_size if type(self.batch_sampler) is BatchSampler else None,
+            "drop_last": self.drop_last,
+            "batches_per_epoch": self.batches_per_epoch,
+            "shard": str(self.shard),
+            # Each worker of an iterable dataset has a place of its own.
+            "persistent_workers": self.persistent_workers if self.is_iterable else None,
+            "num_workers": self.num_workers if self.is_iterable else None,
+        }
+
+
+def is_resharded(saved: dict[str, Any]) -> bool:
+    return bool(saved.get("world_size") != ranks.world_size())

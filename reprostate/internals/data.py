@@ -1,0 +1,25 @@
+"""The insides of torch's `DataLoader`."""
+
+from typing import Any
+
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+def is_stock_iterator(value: object) -> bool:
+    """Whether this is what `iter` gives for torch's own loader."""
+    return issubclass(type(value), _BaseDataLoaderIter)
+
+
+def shut_down_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def set_workers_dataset(info: Any, dataset: Any) -> None:
+    """Choose what `get_worker_info().dataset` gives, which torch has made read-only."""
+    object.__setattr__(info, "dataset", dataset)
+
+
+def pinned_batch(batch: Any) -> Any:
+    """The batch as `pin_memory=True` would deliver it."""
+    return pin_memory(batch)

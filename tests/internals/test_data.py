@@ -1,0 +1,33 @@
+import multiprocessing
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from reprostate.internals.data import is_stock_iterator, pinned_batch, set_workers_dataset, shut_down_workers
+
+
+def test_torchs_iterator_is_told_from_others():
+    assert is_stock_iterator(iter(DataLoader(range(2)))) and not is_stock_iterator(iter(range(2)))
+
+
+def test_a_worker_shows_the_dataset_that_was_set_and_stops_when_told():
+    before = set(multiprocessing.active_children())
+    loader = DataLoader(
+        range(9),
+        num_workers=1,
+        worker_init_fn=lambda _: set_workers_dataset(get_worker_info(), "chosen"),
+        collate_fn=lambda _: get_worker_info().dataset,
+    )
+    batches = iter(loader)
+    assert next(batches) == "chosen"
+    (worker,) = set(multiprocessing.active_children()) - before
+    shut_down_workers(batches)
+    worker.join(60)
+    assert not worker.is_alive()
+
+
+def test_pinning_reaches_inside_containers():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert pinned_batch({"a": [Pinnable(), 1]}) == {"a": ["pinned", 1]}

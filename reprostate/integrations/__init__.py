@@ -1,6 +1,10 @@
-"""Trackers for `Run(trackers=...)`, and the protocol for writing another.
+"""Other libraries, one file each. The trackers for `Run(trackers=...)` are exported here.
 
-`reprostate.integrations.nauka` is imported by its own name, since it needs nauka.
+A new tracker is one class with the three methods of `Tracker`; `wandb.py` is the shortest example. It calls
+`extras.require` when it is made, imports its library in `start`, and has an extra in setup.cfg.
+
+The other files are imported by their own names, as in `reprostate.integrations.nauka`, since each
+imports its library.
 """
 
 from ..run import RunInfo, Tracker

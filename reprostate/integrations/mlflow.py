@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..run import RunInfo
-from ..run.trackers import flat
+from ..run.trackers import flat, numbers_in
 from .extras import require
 
 _ID, _NEXT_STEP = "reprostate.id", "reprostate.next_step"
@@ -51,8 +51,7 @@ class MLflow:
 
         now, batch = int(time.time() * 1000), []
         for index, (step, values) in enumerate(rows, 1):
-            numbers = ((key, value) for key, value in values.items() if isinstance(value, int | float))
-            batch += [Metric(_name(key), float(value), now, step) for key, value in numbers]
+            batch += [Metric(_name(key), value, now, step) for key, value in numbers_in(values).items()]
             if index == len(rows) or len(batch) + len(rows[index][1]) > _BATCH:
                 tags = [RunTag(_NEXT_STEP, str(step + 1))]
                 self._client.log_batch(self._id, batch, tags=tags, synchronous=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..run import RunInfo
+from ..run.trackers import numbers_in
 from ..snapshot import PathLike, is_url, normalise
 from .extras import require
 
@@ -45,10 +46,8 @@ class TensorBoard:
 
     def log(self, rows: Sequence[tuple[int, dict[str, Any]]]) -> None:
         for step, values in rows:
-            numbers = {key: float(value) for key, value in values.items() if isinstance(value, int | float)}
-            self._write(
-                step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in numbers.items()]}
-            )
+            scalars = [{"tag": key, "simple_value": value} for key, value in numbers_in(values).items()]
+            self._write(step=step, summary={"value": scalars})
         self._writer.flush()
 
     def finish(self, ended: str) -> None:

@@ -1,8 +1,13 @@
-"""The training loop and the run directory. docs/runs.md describes both."""
+"""`Run` and `Experiment`, which docs/runs.md and docs/experiments.md describe.
+
+Entering a `Run` makes a `Start`, which joins the parts. Each knows only those before it: `arguments/`
+checks what was given, `directory/` keeps the files, and `loop/` takes the steps and decides when to dump.
+A new tracker is a class in `reprostate.integrations`, with the methods of `trackers.Tracker`.
+"""
 
 from .arguments.retention import EarlyStopping, KeepBest, KeepLast, KeepLog
 from .directory.layout import RunSnapshot, is_run, list_snapshots, newest_snapshot, read_config, read_starts
-from .directory.record import recorded_seed
+from .directory.seed import recorded_seed
 from .experiment import Experiment
 from .run import Run
 from .trackers import RunInfo, Tracker

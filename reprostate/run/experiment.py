@@ -14,7 +14,7 @@ from ..seeds import Seed, as_seed
 from ..snapshot import PathLike
 from ..state import State
 from .arguments.config import as_config, as_names, without
-from .directory.record import recorded_seed
+from .directory.seed import recorded_seed
 from .loop.feeds import Feed
 from .run import Run
 
@@ -100,7 +100,7 @@ class Experiment(ABC):
             self.define()
             always = options.get("every_steps") is None and options.get("every_seconds") is None
             with self.runner as runner:
-                for _ in runner._open().loop.over(_Intervals(self), always):
+                for _ in runner.iterate(_Intervals(self, always)):
                     self.execute()
         except SystemExit as error:
             self.exitcode = error.code if isinstance(error.code, int) else int(error.code is not None)
@@ -144,9 +144,9 @@ class Experiment(ABC):
 
 
 class _Intervals(Feed):
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, dumps_each_pass: bool) -> None:
         super().__init__(live.require_engine(), None)
-        self._experiment, self._interval = experiment, ExitStack()
+        self._experiment, self._interval, self.dumps_each_pass = experiment, ExitStack(), dumps_each_pass
 
     @property
     def count(self) -> int:

@@ -1,21 +1,19 @@
 """`Run`: the training loop's surroundings, composed from the other modules here."""
 
-import os
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import UsageError
-from ..snapshot import PathLike, Secret, checked_secret, normalise
-from .arguments.config import as_config, as_names
-from .arguments.options import Options
+from ..snapshot import PathLike, Secret
+from .arguments.options import RunOptions
 from .arguments.retention import EarlyStopping, Keep
-from .directory.artifacts import save_result
 from .directory.metrics import checked
-from .directory.record import local_directory
-from .loop.boundary import OUTSIDE_LOOP
+from .directory.results import save_result
+from .loop.boundary import Crossing
 from .loop.feeds import feed_of
 from .start import Start
 from .trackers import Tracker, Trackers
@@ -87,30 +85,8 @@ class Run:
         record_batches: Container[int] = (),
         trace_steps: Container[int] = (),
     ) -> None:
-        path = None if directory is None else local_directory(directory)
-        self._options = Options(
-            directory=path,
-            config=None if config is None else as_config(config),
-            allow_changes=as_names(allow_changes),
-            every_steps=every_steps,
-            every_seconds=every_seconds,
-            time_limit=time_limit,
-            keep=keep,
-            early_stopping=early_stopping,
-            mirror=None if mirror is None else normalise(mirror),
-            background=background,
-            key=checked_secret(key),
-            link=link,
-            reload=reload,
-            reshard=reshard,
-            id=id,
-            name=name or os.path.basename(path or "run"),
-            progress=progress,
-            variables=as_names(variables),
-            archive_source=archive_source,
-            record_batches=record_batches,
-            trace_steps=trace_steps,
-        )
+        given = locals()
+        self._options = RunOptions(**{field.name: given[field.name] for field in fields(RunOptions)})
         self._trackers = Trackers(trackers)
         self._start: Start | None = None
 
@@ -126,7 +102,7 @@ class Run:
     @property
     def directory(self) -> Path:
         """The run directory."""
-        return Path(self._options.directory or self._begun().directory)
+        return Path(self._options.directory or self._begun().context.directory)
 
     @property
     def results(self) -> Path:
@@ -145,7 +121,7 @@ class Run:
 
         It differs from run to run, so keep it out of what is registered.
         """
-        return self._begun().boundary.elapsed
+        return self._begun().saver.elapsed
 
     @property
     def step_seconds(self) -> float:
@@ -161,9 +137,7 @@ class Run:
 
         It is the same on all ranks. Between steps, all must read it.
         """
-        start = self._caught_up()
-        asked = start.requests.stop or (start.requests.signal and start.boundary.in_pass)
-        return bool(start.boundary.ended or (asked and start.team.size == 1))
+        return self._at_boundary().boundary.is_ending
 
     @property
     def best(self) -> str | None:
@@ -173,8 +147,8 @@ class Run:
         """
         if self._options.mode is None:
             raise UsageError("Nothing says which score is best. Give the Run a KeepBest or an EarlyStopping.")
-        start = self._caught_up()
-        start.engine.wait()
+        start = self._at_boundary()
+        start.context.engine.wait()
         return start.history.best.path if start.history.best else None
 
     def iterate(
@@ -192,7 +166,7 @@ class Run:
             epochs: End when the loader has done this many. With neither, the loop is the rest of an epoch.
         """
         start = self._open()
-        return start.loop.over(feed_of(start.engine, start.team, source, steps, epochs, start.resumed))
+        return start.loop.over(feed_of(start.context, source, steps, epochs, start.resumed))
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, stream: str = "", **more: Any) -> None:
         """Add values to this step's row of `metrics.jsonl`, or of `metrics.<stream>.jsonl`.
@@ -221,8 +195,8 @@ class Run:
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"A score is one number, not {score!r:.60}.") from None
         start.requests.save = start.loop.reported = True
-        if start.boundary.is_between_steps and (start.team.size == 1 or not start.boundary.is_dumped):
-            start.boundary.cross(OUTSIDE_LOOP)
+        if start.boundary.is_between_steps and (start.context.team.size == 1 or not start.saver.is_dumped):
+            start.boundary.cross(Crossing.OUTSIDE_LOOP)
 
     def stop(self) -> None:
         """End the run for good when this step ends: it is dumped, and no later start takes another step."""
@@ -235,15 +209,15 @@ class Run:
         figure a PNG; bytes and text stay as they are; the rest becomes JSON. Each rank writes its own file.
         """
         start = self._open()
-        with start.engine.streams.preserved():
-            return save_result(self.results, name, start.boundary.step, value, start.probes.suffix)
+        with start.context.engine.streams.preserved():
+            return save_result(self.results, name, start.context.progress.step, value)
 
     def _begun(self) -> Start:
         if self._start is None:
             raise UsageError("A Run works inside its with block: `with rs.Run(...) as run:`.")
         return self._start
 
-    def _caught_up(self) -> Start:
+    def _at_boundary(self) -> Start:
         if (start := self._begun()).is_open:
             start.boundary.catch_up()
         return start

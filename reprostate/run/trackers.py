@@ -1,5 +1,6 @@
 """What a tracker is, and how a run feeds several without depending on any."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,44 +63,48 @@ class Trackers:
                     "reprostate.integrations has TensorBoard(), WandB() and MLflow()."
                 )
         self._started: list[Tracker] = []
-        self._wanted: dict[int, int] = {}  # by place in `_started`, for those that have not failed
+        self._wanted: dict[int, int] = {}  # the first step, by the `id` of each tracker that has not failed
 
     def start(self, engine: Engine, run: RunInfo, since: Callable[[int], list[Row]]) -> None:
         self._streams = engine.streams
         for tracker in self._given:
-            index = len(self._started)
-            with self._guarded(tracker, index):
+            with self._guarded(tracker):
                 wanted = tracker.start(run)
                 self._started.append(tracker)
-                self._wanted[index] = run.step if wanted is None else wanted
-                self._send(index, since(self._wanted[index]))
+                self._wanted[id(tracker)] = run.step if wanted is None else wanted
+                self._send(tracker, since(self._wanted[id(tracker)]))
 
     def log(self, rows: list[Row]) -> None:
-        for index in list(self._wanted):
-            with self._guarded(self._started[index], index):
-                self._send(index, rows)
+        for tracker in self._started:
+            with self._guarded(tracker):
+                self._send(tracker, rows)
 
     def finish(self, ended: str) -> None:
-        for index, tracker in enumerate(self._started):
-            with self._guarded(tracker, index):
+        for tracker in self._started:
+            with self._guarded(tracker):
                 tracker.finish(ended)
 
-    def _send(self, index: int, rows: list[Row]) -> None:
-        if wanted := [(step, flat(streams)) for step, streams in rows if step >= self._wanted[index]]:
-            self._started[index].log(wanted)
+    def _send(self, tracker: Tracker, rows: list[Row]) -> None:
+        first = self._wanted.get(id(tracker), math.inf)
+        if wanted := [(step, flat(streams)) for step, streams in rows if step >= first]:
+            tracker.log(wanted)
 
     @contextmanager
-    def _guarded(self, tracker: Tracker, index: int) -> Iterator[None]:
+    def _guarded(self, tracker: Tracker) -> Iterator[None]:
         try:
             with self._streams.preserved():
                 yield
         except Exception as error:
-            self._wanted.pop(index, None)
+            self._wanted.pop(id(tracker), None)
             warn(
                 f"The tracker {type(tracker).__name__} failed and is left out until the next start; training "
                 f"and the metrics files go on. {type(error).__name__}: {error}",
                 RuntimeWarning,
             )
+
+
+def numbers_in(values: dict[str, Any]) -> dict[str, float]:
+    return {key: float(value) for key, value in values.items() if isinstance(value, int | float)}
 
 
 def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,7 +16,7 @@ SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signa
 PHASES = {
     "set-up": (rs.State, "register"),
     "load": (history.History, "resume"),
-    "record": (record.Record, "begin"),
+    "record": (record.StartRecord, "begin"),
     "step": (Engine, "begin_step"),
     "dump": (Engine, "dump"),
     "prune": (history, "remove_snapshots"),

@@ -1,17 +1,31 @@
-"""`Run`'s arguments, checked."""
+"""`Run`'s arguments as one value, checked and normalised."""
 
+import os
 from collections.abc import Container
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 from ...errors import UsageError
-from ...snapshot import Secret
-from .retention import EarlyStopping, Keep, Mode, require_count
+from ...observers import observers
+from ...snapshot import PathLike, Secret, checked_secret, is_url, normalise
+from .config import as_config, as_names
+from .retention import EarlyStopping, Keep, Mode, modes_of, require_count
 
 
-@dataclass(frozen=True)
-class Options:
+def local_directory(directory: PathLike) -> str:
+    path = normalise(directory)
+    for observer in observers():
+        observer.before_writing(path, "keeps its run in")
+    if is_url(path):
+        raise UsageError(f"A run directory is local. Name a folder, and pass mirror={path!r}.")
+    return path
+
+
+@dataclass
+class RunOptions:
+    """A field for each argument of `Run`, which describes them."""
+
     directory: str | None
     config: dict[str, Any] | None
     allow_changes: list[str]
@@ -35,6 +49,19 @@ class Options:
     trace_steps: Container[int]
 
     def __post_init__(self) -> None:
+        self.directory = None if self.directory is None else local_directory(self.directory)
+        self.config = None if self.config is None else as_config(self.config)
+        self.mirror = None if self.mirror is None else normalise(self.mirror)
+        self.allow_changes, self.variables = as_names(self.allow_changes), as_names(self.variables)
+        self.key, self.name = checked_secret(self.key), self.name or os.path.basename(self.directory or "run")
+        self._check()
+
+    @property
+    def mode(self) -> Mode | None:
+        """Which scores are the better ones, if any option says."""
+        return next(iter(modes_of(self.keep) or modes_of(self.early_stopping)), None)
+
+    def _check(self) -> None:
         if self.every_steps is not None:
             require_count("every_steps", self.every_steps)
         for option in ("every_seconds", "time_limit"):
@@ -51,15 +78,8 @@ class Options:
                 raise UsageError(f"{option} is something like {example}, not {value!r}.")
         if self.reload and self.background:
             raise UsageError("reload=True waits for each snapshot, so it excludes background=True.")
-        modes = set(self.keep._modes()) if self.keep else set()
-        if modes and self.early_stopping and self.early_stopping.mode not in modes:
+        if (modes := modes_of(self.keep)) and self.early_stopping and self.early_stopping.mode not in modes:
             raise UsageError(
                 f"{self.keep} and {self.early_stopping} disagree on which scores are better. "
                 "Give both the same mode."
             )
-
-    @property
-    def mode(self) -> Mode | None:
-        """Which scores are the better ones, if any option says."""
-        modes = self.keep._modes() if self.keep else iter(())
-        return next(modes, self.early_stopping.mode if self.early_stopping else None)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
@@ -10,6 +10,7 @@ from typing import Literal
 from ...errors import UsageError
 
 Mode = Literal["min", "max"]
+Patience = tuple[float | None, int]  # the best score, and how many have not beaten it since
 Scores = Mapping[int, float | None]  # of the snapshots that exist, by number, oldest first
 
 
@@ -21,9 +22,6 @@ class Keep(ABC):
 
     @abstractmethod
     def _kept(self, scores: Scores) -> set[int]: ...
-
-    def _modes(self) -> Iterator[Mode]:
-        return iter(())
 
 
 @dataclass(frozen=True)
@@ -55,9 +53,6 @@ class KeepBest(Keep):
 
     def _kept(self, scores: Scores) -> set[int]:
         return set(ranked(scores, self.mode)[: self.n])
-
-    def _modes(self) -> Iterator[Mode]:
-        yield self.mode
 
 
 @dataclass(frozen=True)
@@ -93,10 +88,6 @@ class _Either(Keep):
     def _kept(self, scores: Scores) -> set[int]:
         return self.left._kept(scores) | self.right._kept(scores)
 
-    def _modes(self) -> Iterator[Mode]:
-        yield from self.left._modes()
-        yield from self.right._modes()
-
 
 @dataclass(frozen=True)
 class EarlyStopping:
@@ -121,9 +112,20 @@ class EarlyStopping:
         if not self.min_delta >= 0:
             raise UsageError(f"min_delta is 0 or more, not {self.min_delta!r}.")
 
-    def _after(self, score: float, best: float | None, waited: int) -> tuple[float | None, int]:
-        gain = math.inf if best is None else best - score if self.mode == "min" else score - best
-        return (score, 0) if gain > self.min_delta and not math.isnan(score) else (best, waited + 1)
+
+def patience_after(rule: EarlyStopping, score: float, best: float | None, waited: int) -> Patience:
+    gain = math.inf if best is None else best - score if rule.mode == "min" else score - best
+    return (score, 0) if gain > rule.min_delta and not math.isnan(score) else (best, waited + 1)
+
+
+def kept_by(keep: Keep | None, scores: Scores) -> set[int]:
+    return set(scores) if keep is None else keep._kept(scores) | {max(scores)}
+
+
+def modes_of(rule: Keep | EarlyStopping | None) -> list[Mode]:
+    if isinstance(rule, _Either):
+        return modes_of(rule.left) + modes_of(rule.right)
+    return [rule.mode] if isinstance(rule, KeepBest | EarlyStopping) else []
 
 
 def ranked(scores: Scores, mode: Mode) -> list[int]:

@@ -3,41 +3,33 @@
 import contextlib
 import os
 import tempfile
-from typing import Any
 
-from ...engine import Engine
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
-from ...ranks import Team
 from ...snapshot import copy_snapshot, is_snapshot, storage_errors, store_at
-from ..arguments.options import Options
-from ..arguments.retention import ranked
+from ..arguments.retention import kept_by, ranked
+from ..context import RunContext
 from .layout import (
     BEST,
     LATEST,
     SNAPSHOTS,
+    Notes,
     RunSnapshot,
     broken_link,
     list_snapshots,
     place_aside,
+    remove_snapshots,
     snapshot_path,
+    write_label,
 )
-from .mirror import Mirror, remove_snapshots, write_label
-from .record import Record
+from .mirror import Mirror
+from .record import StartRecord
 
 
 class History:
-    def __init__(
-        self,
-        engine: Engine,
-        team: Team,
-        directory: str,
-        options: Options,
-        mirror: Mirror | None,
-        record: Record | None,
-    ) -> None:
-        self._engine, self._team, self.directory = engine, team, directory
-        self._options, self._mirror, self._record = options, mirror, record
-        self._latest = f"{directory}/{LATEST}"
+    def __init__(self, context: RunContext, mirror: Mirror | None, record: StartRecord | None) -> None:
+        self._engine, self._team, self._options, self.directory = context
+        self._mirror, self._record = mirror, record
+        self._latest = f"{self.directory}/{LATEST}"
         self.entries: dict[int, RunSnapshot] = {}  # oldest first; a background dump adds to it
 
     @property
@@ -49,7 +41,7 @@ class History:
         order = ranked(self._scores(), self._options.mode) if self._options.mode else []
         return self.entries[order[0]] if order else None
 
-    def resume(self) -> dict[str, Any] | None:
+    def resume(self) -> Notes | None:
         """Load the newest whole snapshot and return its notes, or None if there never was one."""
         with self._team.together():
             found = self._find() if self._team.rank == 0 else []
@@ -69,7 +61,7 @@ class History:
             for failure in failures:
                 warn(f"{failure}\nThe run goes on from {entry.path!r}, at step {load.header['steps_done']}.")
             self._go_back_to(entry._replace(path=local, step=load.header["steps_done"]))
-            return load.notes
+            return Notes.of(load.header)
         if failures:
             raise CorruptSnapshotError(
                 f"No snapshot of the run {self.directory!r} is whole. To start over, use another "
@@ -77,15 +69,20 @@ class History:
             )
         return None
 
-    def write(self, notes: dict[str, Any]) -> None:
+    def write(self, notes: Notes) -> None:
         """Dump the next snapshot. The last one must have been waited for."""
         engine, options = self._engine, self._options
         number = max(self.entries, default=-1) + 1
         path = snapshot_path(self.directory, number)
-        entry = RunSnapshot(number, path, engine.clock.steps_done, notes["score"], notes["stopped"])
+        entry = RunSnapshot(number, path, engine.clock.steps_done, notes.score, notes.stopped)
         then = None if options.reload else lambda: self.publish(entry)
         engine.dump(
-            path, background=options.background, key=options.key, link=options.link, notes=notes, then=then
+            path,
+            background=options.background,
+            key=options.key,
+            link=options.link,
+            notes=notes._asdict(),
+            then=then,
         )
         if options.reload and self._team.broadcast(is_snapshot(path)):
             engine.load(path, key=options.key)  # before older snapshots make way for this one
@@ -96,9 +93,8 @@ class History:
     def publish(self, entry: RunSnapshot) -> None:
         """Label the newest snapshot, point the links, then apply the retention."""
         self.entries[entry.number] = entry
-        if self._options.keep:
-            kept = self._options.keep._kept(self._scores()) | {entry.number}
-            self.entries = {number: it for number, it in self.entries.items() if number in kept}
+        kept = kept_by(self._options.keep, self._scores())
+        self.entries = {number: it for number, it in self.entries.items() if number in kept}
         if self._record:
             self._point_at(entry)
             self._record.note_snapshot()

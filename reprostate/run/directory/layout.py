@@ -5,10 +5,21 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ...errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
-from ...snapshot import PathLike, Secret, is_snapshot, normalise, open_snapshot, storage_errors, store_at
+from ...snapshot import (
+    PathLike,
+    Secret,
+    delete_snapshot,
+    is_snapshot,
+    normalise,
+    open_snapshot,
+    storage_errors,
+    store_at,
+)
+from ..arguments.retention import Patience
 
 ABORT = "abort.txt"
 BEST = "best"
@@ -34,6 +45,21 @@ class RunSnapshot(NamedTuple):
     stopped: bool = False
 
 
+class Notes(NamedTuple):
+    """What a run keeps in the header of each of its snapshots. One that no `Run` wrote has the defaults."""
+
+    score: float | None = None
+    stopped: bool = False
+    patience: Patience = (None, 0)
+    iterates: bool = True  # false if the script has a loop of its own
+    elapsed: float = 0.0
+    metrics: dict[str, Any] | None = None  # where the files stood
+
+    @classmethod
+    def of(cls, header: dict[str, Any]) -> "Notes":
+        return cls(**{name: value for name, value in header.get("notes", {}).items() if name in cls._fields})
+
+
 def is_run(path: PathLike) -> bool:
     """Whether `path` is a run directory: one of `Run`'s, or one of nauka's."""
     path = normalise(path)
@@ -49,11 +75,15 @@ def list_snapshots(path: PathLike, key: Secret | None = None) -> list[RunSnapsho
 
 def newest_snapshot(path: PathLike) -> str:
     """The path of the newest committed snapshot."""
-    path = normalise(path)
-    for number in reversed(snapshot_numbers(path)):
-        if is_snapshot(snapshot_path(path, number)):
-            return snapshot_path(path, number)
-    raise SnapshotNotFoundError(f"The run {path!r} holds no snapshot.")
+    if (number := newest_number(path := normalise(path))) < 0:
+        raise SnapshotNotFoundError(f"The run {path!r} holds no snapshot.")
+    return snapshot_path(path, number)
+
+
+def newest_number(path: str) -> int:
+    """Of the committed snapshots, or -1."""
+    numbers = reversed(snapshot_numbers(path))
+    return next((number for number in numbers if is_snapshot(snapshot_path(path, number))), -1)
 
 
 def broken_link(link: str) -> str | None:
@@ -113,6 +143,19 @@ def read_json(folder: str, name: str) -> dict[str, Any] | None:
     return value
 
 
+def write_label(folder: str, entry: RunSnapshot) -> None:
+    write_json(folder, LABEL, {"step": entry.step, "score": entry.score, "stopped": entry.stopped})
+
+
+def remove_snapshots(directory: str, kept: Collection[int]) -> None:
+    """Remove all other numbered folders, with what killed dumps and killed removals left."""
+    for number in set(snapshot_numbers(directory)).difference(kept):
+        folder = snapshot_path(directory, number)
+        with storage_errors("delete", folder):
+            store_at(folder).remove(LABEL)
+        delete_snapshot(folder)
+
+
 def write_json(folder: str, name: str, value: dict[str, Any]) -> None:
     write_bytes(folder, name, json.dumps(value, indent=2).encode() + b"\n")
 
@@ -144,10 +187,9 @@ def _entry(number: int, folder: str, key: Secret | None) -> RunSnapshot:
         )
     try:
         with open_snapshot(folder, key=key) as reader:
-            notes = reader.header.get("notes", {})
-            step = reader.header["steps_done"]
+            notes, step = Notes.of(reader.header), reader.header["steps_done"]
     except StorageError:
         raise
     except ReprostateError:
         return RunSnapshot(number, folder, None, None)
-    return RunSnapshot(number, folder, step, notes.get("score"), notes.get("stopped", False))
+    return RunSnapshot(number, folder, step, notes.score, notes.stopped)

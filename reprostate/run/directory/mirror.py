@@ -1,16 +1,15 @@
 """A second copy of a run directory, from which another machine resumes."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, UsageError, warn
+from ...observers import observers
 from ...snapshot import LOCK as DUMP_LOCK
 from ...snapshot import (
     Secret,
     copy_snapshot,
-    delete_snapshot,
     is_ours,
-    is_snapshot,
     is_url,
     storage_errors,
     store_at,
@@ -19,36 +18,25 @@ from .layout import (
     ABORT,
     BEST,
     DAMAGED,
-    LABEL,
     LOCK,
     SNAPSHOTS,
     RunSnapshot,
     list_snapshots,
+    newest_number,
     read_starts,
-    snapshot_numbers,
+    remove_snapshots,
     snapshot_path,
     write_bytes,
-    write_json,
+    write_label,
 )
 
 _LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS)
 
 
-def write_label(folder: str, entry: RunSnapshot) -> None:
-    write_json(folder, LABEL, {"step": entry.step, "score": entry.score, "stopped": entry.stopped})
-
-
-def remove_snapshots(directory: str, kept: Collection[int]) -> None:
-    """Remove all other numbered folders, with what killed dumps and killed removals left."""
-    for number in set(snapshot_numbers(directory)).difference(kept):
-        folder = snapshot_path(directory, number)
-        with storage_errors("delete", folder):
-            store_at(folder).remove(LABEL)
-        delete_snapshot(folder)
-
-
 class Mirror:
     def __init__(self, directory: str, url: str) -> None:
+        for observer in observers():
+            observer.before_writing(url, "mirrors its run to")
         if f"{url}/".startswith(f"{directory}/") or directory.startswith(f"{url}/"):
             raise UsageError(f"The mirror {url!r} and the run directory {directory!r} lie one in the other.")
         self.url, self._directory = url, directory
@@ -64,7 +52,7 @@ class Mirror:
                 f"The mirror {self.url!r} holds another run than {self._directory!r}: they began "
                 f"at {there[0].get('began')} and at {here[0].get('began')}. Name another mirror or directory."
             )
-        self._is_ahead = (_newest(self.url), len(there)) > (_newest(self._directory), len(here))
+        self._is_ahead = (newest_number(self.url), len(there)) > (newest_number(self._directory), len(here))
         if self._is_ahead:
             with storage_errors("fetch the run from", self.url):
                 for name in _files(self.url):
@@ -117,11 +105,6 @@ class Mirror:
             self._held[entry.number] = copy
         if not entries or entries[-1].number in self._held:
             remove_snapshots(self.url, [entry.number for entry in entries])
-
-
-def _newest(root: str) -> int:
-    numbers = reversed(snapshot_numbers(root))
-    return next((number for number in numbers if is_snapshot(snapshot_path(root, number))), -1)
 
 
 def _files(root: str) -> Iterator[str]:

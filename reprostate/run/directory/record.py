@@ -1,110 +1,25 @@
-"""Rank 0's hold on a run directory: the lock, the config, and the record of this start."""
+"""The run's config, and the record of this start."""
 
-import contextlib
 import datetime
 import glob
 import os
 import secrets
-import tempfile
-from collections.abc import Iterator
 from typing import Any
 
-import filelock
-
-from ... import ranks
 from ...engine import Engine
 from ...errors import UsageError, warn
-from ...observers import observers
-from ...snapshot import PathLike, is_ours, is_snapshot, is_url, normalise, storage_errors, store_at
+from ...snapshot import is_ours, store_at
 from ..arguments.config import check_config, differences
-from ..arguments.options import Options
+from ..arguments.options import RunOptions
 from . import provenance
-from .layout import (
-    CONFIG,
-    DAMAGED,
-    LOCK,
-    SEED,
-    STARTS,
-    is_run,
-    read_config,
-    read_json,
-    read_start,
-    start_numbers,
-    write_bytes,
-    write_json,
-)
+from .layout import CONFIG, DAMAGED, STARTS, read_config, read_start, start_numbers, write_bytes, write_json
 from .metrics import set_metrics_aside, streams_in
 
-_LOCK_WAIT = 1.0  # for a holder that has been killed and is not quite gone
 
-
-def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int:
-    """A seed that is drawn once, kept in the run directory, and the same ever after.
-
-    Under `torch.distributed` all ranks must call it.
-
-    Args:
-        directory: The run directory. It is created if need be.
-        mirror: The run's mirror, if it has one: a new machine finds the seed there.
-    """
-    team, seed = ranks.team("run"), None
-    with team.together():
-        path = local_directory(directory)
-        if team.rank == 0:
-            store = store_at(path)
-            with storage_errors("record a seed in", path):
-                store.create()
-                with store.lock():
-                    if not (record := read_json(path, SEED)):
-                        record = read_json(normalise(mirror), SEED) if mirror else None
-                        record = record or {"seed": _draw_seed()}
-                        write_json(path, SEED, record)
-            seed = record["seed"]
-    return int(team.broadcast(seed))
-
-
-def _draw_seed() -> int:
-    chosen = (observer.choose_seed() for observer in observers())
-    return next((seed for seed in chosen if seed is not None), secrets.randbits(32))
-
-
-def local_directory(directory: PathLike) -> str:
-    path = normalise(directory)
-    for observer in observers():
-        observer.before_writing(path, "keeps its run in")
-    if is_url(path):
-        raise UsageError(f"A run directory is local. Name a folder, and pass mirror={path!r}.")
-    return path
-
-
-@contextlib.contextmanager
-def hold(directory: str | None) -> Iterator[str]:
-    """Lock the directory, or with None make a temporary one."""
-    with contextlib.ExitStack() as stack:
-        directory = directory or stack.enter_context(tempfile.TemporaryDirectory(prefix="reprostate-run-"))
-        if is_snapshot(directory) and not is_run(directory):
-            raise UsageError(
-                f"{directory!r} is a snapshot, not a run directory. Load it with state.load before the run, "
-                "and give the run a directory of its own."
-            )
-        lock = filelock.FileLock(f"{directory}/{LOCK}", timeout=_LOCK_WAIT, thread_local=False)
-        with storage_errors("create the run", directory):
-            store_at(directory).create()
-            try:
-                stack.enter_context(lock)
-            except filelock.Timeout:
-                start = read_start(directory, max(start_numbers(directory), default=0))
-                raise UsageError(
-                    f"The run {directory!r} is in use; it was last started by process {start.get('pid')} on "
-                    f"{start.get('host')}. Stop that one, or use another directory."
-                ) from None
-        yield directory
-
-
-class Record:
+class StartRecord:
     """Refuses a directory that is not this run's, and changes nothing in it before `begin`."""
 
-    def __init__(self, directory: str, options: Options) -> None:
+    def __init__(self, directory: str, options: RunOptions) -> None:
         self._directory, self._options, config = directory, options, options.config
         self._numbers = start_numbers(directory)
         self._number = max(self._numbers, default=-1) + 1

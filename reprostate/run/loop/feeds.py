@@ -12,6 +12,7 @@ from ...errors import UsageError, warn
 from ...internals.data import is_stock_iterator
 from ...ranks import Team
 from ..arguments.retention import require_count
+from ..context import RunContext
 
 END: Any = object()
 
@@ -20,6 +21,7 @@ class Feed:
     """The number of each step, up to `steps`."""
 
     can_dump = True  # at the moment when `take` gives END
+    dumps_each_pass = False
 
     def __init__(self, engine: Engine, steps: int | None) -> None:
         self.engine, self.steps = engine, steps
@@ -36,14 +38,14 @@ class Feed:
 
     def is_over(self) -> bool:
         """Known before the next item is taken, so that the last snapshot precedes the code after the loop."""
-        return self.steps is not None and self.engine.clock.steps_done >= self.steps
+        return self.steps is not None and self.count >= self.steps
 
     def is_past(self) -> bool:
         """Whether steps have followed this loop's last."""
-        return self.steps is not None and self.engine.clock.steps_done > self.steps
+        return self.steps is not None and self.count > self.steps
 
     def take(self) -> Any:
-        return self.engine.clock.steps_done
+        return self.count
 
     def finish(self) -> None:
         """The items are used up, and the last step has been dumped."""
@@ -62,7 +64,7 @@ class _Items(Feed):
         self._items = items
 
     def take(self) -> Any:
-        return self._items[self.engine.clock.steps_done % len(self._items)]
+        return self._items[self.count % len(self._items)]
 
 
 class _Batches(Feed):
@@ -99,7 +101,7 @@ class _Batches(Feed):
             left = (self._epochs - self._loader.epoch) * len(self._loader) - self._loader.position
         except TypeError:  # an iterable dataset of unknown length
             return self.steps
-        end = self.engine.clock.steps_done + max(left, 0)
+        end = self.count + max(left, 0)
         return end if self.steps is None else min(end, self.steps)
 
 
@@ -134,9 +136,10 @@ def watch(engine: Engine) -> Callable[[], bool]:
     return lambda: bool(engine.streams.moved(streams)) or engine.digest() != digest
 
 
-def feed_of(
-    engine: Engine, team: Team, source: Any, steps: int | None, epochs: int | None, resumed: bool
-) -> Feed:
+def feed_of(context: RunContext, source: Any, steps: int | None, epochs: int | None, resumed: bool) -> Feed:
+    engine = context.engine
+    if isinstance(source, Feed):
+        return source
     for name, count in (("steps", steps), ("epochs", epochs)):
         if count is not None:
             require_count(name, count, least=0)
@@ -151,7 +154,7 @@ def feed_of(
     registered = any(source is it for it in engine.registry.objects.values())
     keeps_place = isinstance(source, Iterator) and not is_stock_iterator(source)
     if keeps_place or (registered and isinstance(source, Iterable)):
-        return _Foreign(engine, steps, source, team, check=resumed)
+        return _Foreign(engine, steps, source, context.team, check=resumed)
     raise UsageError(
         f"run.iterate was given a {type(source).__name__} that is not registered, so a resume would lose its "
         "place. Give state.register(name, rs.DataLoader(...)), a sequence, or only steps=."

@@ -6,30 +6,27 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from ...engine import Engine
 from ...errors import UsageError, warn
-from ..directory.artifacts import StepRecorder
+from ..context import RunContext
 from .bar import progress_bar
-from .boundary import AFTER_STEP, BEFORE_LOOP, Boundary
+from .boundary import Boundary, Crossing
 from .feeds import END, Feed, watch
+from .recorder import StepRecorder
 
 _IDLE_LOOPS = 1000
 
 
 class Loop:
-    """`title` is the progress bar's, or None for no bar."""
-
-    def __init__(self, engine: Engine, boundary: Boundary, probes: StepRecorder, title: str | None) -> None:
-        self._engine, self._boundary, self._probes, self._title = engine, boundary, probes, title
+    def __init__(self, context: RunContext, boundary: Boundary) -> None:
+        self._engine, self._boundary, self._recorder = context.engine, boundary, StepRecorder(context)
+        self._title = context.options.name if context.options.progress and context.team.rank == 0 else None
         # Held weakly, so that a loop which the script leaves ends its step at once.
         self._live: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._idle = 0
-        self._first = engine.clock.steps_done
         self._has_changed: Callable[[], bool] | None = None  # since a loop that an earlier start finished
         self.reported = False  # by log or save, since then
 
-    def over(self, feed: Feed, due: bool = False) -> Iterator[Any]:
-        """With `due`, every pass is dumped."""
+    def over(self, feed: Feed) -> Iterator[Any]:
         if self._boundary.in_pass or self._engine.clock.torn:
             raise UsageError(
                 "An earlier step has not finished, so no snapshot could follow this loop. Do not nest "
@@ -38,27 +35,27 @@ class Loop:
         self._idle += bool(self._boundary.ended)
         if self._idle > _IDLE_LOOPS:
             raise UsageError("The run has ended, and the loop around iterate goes on. Test run.should_stop.")
-        self._live.add(passes := self._passes(feed, due))
+        self._live.add(passes := self._passes(feed))
         return passes
 
     def leave(self) -> None:
         for passes in list(self._live):
             passes.close()
 
-    def _passes(self, feed: Feed, due: bool) -> Generator[Any, None, None]:
-        boundary, probes = self._boundary, self._probes
+    def _passes(self, feed: Feed) -> Generator[Any, None, None]:
+        boundary, recorder = self._boundary, self._recorder
         self._warn_of_repeats(feed)
         self._engine.clock.go_on()  # what is drawn from here on, a run that never stopped draws too
-        over = boundary.cross(BEFORE_LOOP, last=feed.is_over())
+        over = boundary.cross(Crossing.BEFORE_LOOP, last=feed.is_over())
         title = None if over or boundary.ended else self._title
-        with progress_bar(title, feed.count, feed.total) as show, contextlib.closing(probes):
+        with progress_bar(title, feed.count, feed.total) as show, contextlib.closing(recorder):
             while not (over or boundary.ended):
                 began, count = time.monotonic(), feed.count
-                probes.before(count)
+                recorder.before(count)
                 if (item := feed.take()) is END:
-                    boundary.cross(AFTER_STEP, last=feed.can_dump)
+                    boundary.cross(Crossing.AFTER_STEP, last=feed.can_dump)
                     return
-                probes.received(count, item)
+                recorder.received(count, item)
                 feed.begin()
                 boundary.in_pass, clean = True, False
                 try:
@@ -69,10 +66,10 @@ class Loop:
                     feed.end(clean)
                 del item
                 last = feed.is_over()  # which may fetch the next batch
-                probes.after(count)
+                recorder.after(count)
                 boundary.step_seconds = time.monotonic() - began
                 show(feed.count)
-                over = boundary.cross(AFTER_STEP, last=last, due=due)
+                over = boundary.cross(Crossing.AFTER_STEP, last=last, due=feed.dumps_each_pass)
         if over:
             feed.finish()
 
@@ -83,5 +80,5 @@ class Loop:
                 "after it. Skip it once its step has passed, as in `if state.steps_done == 1000:`, or "
                 "move it into the loop's body."
             )
-        passed = feed.is_past() and self._engine.clock.steps_done == self._first
+        passed = feed.is_past() and self._engine.clock.steps_done == self._boundary.first.steps
         self._has_changed, self.reported = watch(self._engine) if passed else None, False

@@ -14,7 +14,7 @@ from ...ranks import Team
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-class Verdict(NamedTuple):
+class Vote(NamedTuple):
     """What any rank asked for. `signal` is a signal's number, and the others are true or false."""
 
     signal: int
@@ -60,19 +60,19 @@ class Requests:
                     signal.signal(number, handle)
             yield
 
-    def vote(self, team: Team, place: int, abort: bool, timeout: bool, due: bool, last: bool) -> Verdict:
+    def vote(self, team: Team, place: int, abort: bool, timeout: bool, due: bool, last: bool) -> Vote:
         """One small all-reduce. `place` numbers where this rank is, and all must be at the same."""
         mine = (self.signal, self.stop, abort, timeout, self.save, self.score is not None, due, last)
         self.stop = self.save = False
         if team.size == 1:
-            return Verdict(*mine)
+            return Vote(*mine)
         *agreed, highest, lowest = team.maximum((*mine, place, -place))
         if highest != -lowest:
             raise UsageError(
                 "The ranks are not at the same place in the run. All must take the same steps, so call "
                 "run.stop() in place of break; and between steps, all must read run.should_stop and run.best."
             )
-        return Verdict(*agreed)
+        return Vote(*agreed)
 
     def take_score(self, team: Team) -> float:
         """That of the lowest rank that gave one."""

@@ -1,9 +1,9 @@
-"""Files that a run leaves for people: results, input batches and profiler traces."""
+"""A value as a file that people can open."""
 
 import io
 import json
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,24 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from ... import ranks
 from ...errors import UsageError
-from ...ranks import Team
 from ..arguments.config import as_config
 from .layout import write_bytes
 
 
-def save_result(folder: Path, name: str, step: int, value: Any, suffix: str = "") -> Path:
-    """`suffix` tells the ranks' files apart."""
+def rank_suffix() -> str:
+    return f"-rank{ranks.rank()}" if ranks.world_size() > 1 else ""
+
+
+def save_result(folder: Path, name: str, step: int, value: Any) -> Path:
     if not isinstance(name, str) or not name.strip(".") or "/" in name or "\0" in name:
         raise UsageError(f"A result's name is a file name with no folder in it, not {name!r}.")
     stem, extension = os.path.splitext(name)
     if not extension[1:2].isalpha():  # as in "lr0.1"
         stem, extension = name, ""
     data, extension = _encode(value, extension)
-    path = folder / f"{stem}-{step:08}{suffix}{extension}"
+    path = folder / f"{stem}-{step:08}{rank_suffix()}{extension}"
     write_bytes(str(folder), path.name, data)
     return path
 
@@ -70,33 +73,3 @@ def _is_array(value: Any) -> bool:
 def _tensor(value: Any) -> torch.Tensor:
     tensor = value.detach().to_dense() if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-class StepRecorder:
-    """Records the batches of some steps and traces others. Steps in a row share one trace."""
-
-    def __init__(self, directory: Path, team: Team, batches: Container[int], traced: Container[int]) -> None:
-        self._directory, self._batches, self._traced = directory, batches, traced
-        self.suffix = f"-rank{team.rank}" if team.size > 1 else ""
-        self._trace: tuple[int, torch.profiler.profile] | None = None
-
-    def before(self, step: int) -> None:
-        if step in self._traced and self._trace is None:
-            profiler = torch.profiler.profile(record_shapes=True)
-            profiler.start()
-            self._trace = step, profiler
-
-    def received(self, step: int, batch: Any) -> None:
-        if step in self._batches:
-            save_result(self._directory / "batches", "batch", step, batch, self.suffix)
-
-    def after(self, step: int) -> None:
-        if self._trace and step + 1 not in self._traced:
-            self.close()
-
-    def close(self) -> None:
-        if self._trace:
-            (first, profiler), self._trace = self._trace, None
-            profiler.stop()
-            (self._directory / "traces").mkdir(exist_ok=True)
-            profiler.export_chrome_trace(f"{self._directory}/traces/trace-{first:08}{self.suffix}.json")

@@ -1,0 +1,39 @@
+"""A seed that the run directory keeps."""
+
+import secrets
+
+from ... import ranks
+from ...observers import observers
+from ...snapshot import PathLike, normalise, storage_errors, store_at
+from ..arguments.options import local_directory
+from .layout import SEED, read_json, write_json
+
+
+def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int:
+    """A seed that is drawn once, kept in the run directory, and the same ever after.
+
+    Under `torch.distributed` all ranks must call it.
+
+    Args:
+        directory: The run directory. It is created if need be.
+        mirror: The run's mirror, if it has one: a new machine finds the seed there.
+    """
+    team, seed = ranks.team("run"), None
+    with team.together():
+        path = local_directory(directory)
+        if team.rank == 0:
+            store = store_at(path)
+            with storage_errors("record a seed in", path):
+                store.create()
+                with store.lock():
+                    if not (record := read_json(path, SEED)):
+                        record = read_json(normalise(mirror), SEED) if mirror else None
+                        record = record or {"seed": _draw_seed()}
+                        write_json(path, SEED, record)
+            seed = record["seed"]
+    return int(team.broadcast(seed))
+
+
+def _draw_seed() -> int:
+    chosen = (observer.choose_seed() for observer in observers())
+    return next((seed for seed in chosen if seed is not None), secrets.randbits(32))

@@ -37,10 +37,15 @@ def place_of_cause(script, culprits):
     return next((place for place, it in enumerate(culprits, 1) if re.search(expected(script)[1], it)), None)
 
 
+def ranks_of(script):
+    """None for a script that needs no launcher."""
+    return 2 if "init_process_group" in script.read_text() else None
+
+
 def command_for(script):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, *(launcher if "init_process_group" in script.read_text() else []), str(script)]
+    return [sys.executable, *(launcher if ranks_of(script) else []), str(script)]
 
 
 def verify(*command):

@@ -77,10 +77,10 @@ def assert_loader_resumable(
 
 def _assert_identical(script: Callable[[str], object], timeout: float) -> None:
     __tracebackhide__ = True
-    from ..verify import Lab, examine
-    from ..verify.children import function_starter
+    from ..verify import Launcher, examine
+    from ..verify.launching.functions import function_starter
 
-    with Lab(function_starter(script), timeout) as lab:
-        report = examine(lab, everywhere=True)
+    with Launcher(function_starter(script), timeout) as launcher:
+        report = examine(launcher, everywhere=True)
     if report.verdict != "identical":
         raise AssertionError(str(report))

@@ -9,8 +9,8 @@ from ..data import DataLoader
 from ..errors import UsageError
 from ..snapshot import is_snapshot
 from ..state import State
-from ..verify.inside.hooks import the_watch
 from ..verify.inside.marks import Marker
+from ..verify.inside.observer import the_watch
 
 
 def train(

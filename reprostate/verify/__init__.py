@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from .lab import Lab, command_starter
-from .questions import examine
+from .judging.questions import examine
+from .launching.launcher import Launcher, command_starter
 from .report import EXIT_STATUS, Report
 
-__all__ = ["EXIT_STATUS", "Lab", "Report", "examine", "verify_command"]
+__all__ = ["EXIT_STATUS", "Launcher", "Report", "examine", "verify_command"]
 
 
 def verify_command(
@@ -16,5 +16,5 @@ def verify_command(
     if not any("{dir}" in word for word in command):
         reason = "the command has no {dir}, so it was not run; put {dir} where the run's directory goes"
         return Report("inconclusive", reason)
-    with Lab(command_starter(command), timeout, tell) as lab:
-        return examine(lab, steps)
+    with Launcher(command_starter(command), timeout, tell) as launcher:
+        return examine(launcher, steps)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
+from .launching.traces import Launch, RankTrace
 from .protocol import INFO, Record
 from .report import on_ranks
-from .trace import Launch, Trace
 
 LENGTH = "steps_done"
 
@@ -14,7 +14,7 @@ Counts = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
-class Difference:
+class Divergence:
     at: int
     step: int
     objects: list[str]
@@ -24,7 +24,7 @@ class Difference:
 
 def first_difference(
     reference: Launch, other: Launch, counts: Counts, whole: bool = True
-) -> Difference | None:
+) -> Divergence | None:
     """The earliest of any rank. Without `whole`, `other` was not meant to reach the end."""
     pairs = enumerate(zip(reference.ranks, other.ranks, strict=False))
     found = [it for rank, (ours, theirs) in pairs if (it := _difference(ours, theirs, counts, whole, rank))]
@@ -86,7 +86,9 @@ def _name(key: str) -> str:
     return key.partition("\t")[0]
 
 
-def _difference(ours: Trace, theirs: Trace, counts: Counts, whole: bool, rank: int) -> Difference | None:
+def _difference(
+    ours: RankTrace, theirs: RankTrace, counts: Counts, whole: bool, rank: int
+) -> Divergence | None:
     equal = theirs.start["at"] if theirs.start else 0
     for record in theirs.records:
         twins = ours.observations.get((record["kind"], record["at"])) if record.get("marks") else None
@@ -99,7 +101,7 @@ def _difference(ours: Trace, theirs: Trace, counts: Counts, whole: bool, rank: i
             when = "at" if first["at"] - equal <= 1 else "by"  # positions in between were not observed
             when = "after" if first["kind"] == "end" else when
             text = f"differs {when} {first['word']} {first['step']} in {', '.join(objects)}"
-            return Difference(first["at"], first["step"], objects, text, rank)
+            return Divergence(first["at"], first["step"], objects, text, rank)
         equal = record["at"]
     last, end = ours.end, theirs.end
     if not (last and end) or end["why"] == "killed" or end["at"] == last["at"]:
@@ -110,7 +112,7 @@ def _difference(ours: Trace, theirs: Trace, counts: Counts, whole: bool, rank: i
     text = f"goes on past {unit} {last['step']}, where the first run ended"
     if early is end:
         text = f"ends after {unit} {end['step']}, where the first run went on"
-    return Difference(early["at"] + 1, early["step"] + 1, [LENGTH], text, rank)
+    return Divergence(early["at"] + 1, early["step"] + 1, [LENGTH], text, rank)
 
 
 def _decisive(ours: Record, theirs: Record, counts: Counts) -> list[str]:
@@ -130,7 +132,7 @@ def _observed(record: Record) -> set[str]:
     return {_name(key) for grade in ("bits", "plain") for key in record["marks"][grade]}
 
 
-def _first_hint(ours: Trace, theirs: Trace, found: Record, objects: list[str]) -> Record:
+def _first_hint(ours: RankTrace, theirs: RankTrace, found: Record, objects: list[str]) -> Record:
     """An object that describes itself is compared at dumps only. Its attributes date the difference."""
     earliest = found
     keys: set[str] | None = None

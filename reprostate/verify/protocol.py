@@ -19,7 +19,7 @@ IN_A_LOOP = "in a loop"  # the text of a stock loader that has a live iterator
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """What to do in one launch. The first launch, which has no `unit`, finds out what the others need."""
 
     directory: str = ""  # what `{dir}` stands for
@@ -32,7 +32,7 @@ class Plan:
     until: int | None = None  # go no further
     kill: int | None = None  # stop one step after the first dump from this position on
     skip_dumps: bool = False
-    census: list[str] = field(default_factory=list)  # moments, as `moment` names them
+    inventory: list[str] = field(default_factory=list)  # moments, as `moment` names them
     focus: int | None = None  # keep the values here, and follow the lines that lead here from a dump or load
     carry: dict[str, list[str]] = field(default_factory=dict)  # by rank, the paths to set at `focus`
     donor: str | None = None  # the folder of the launch that kept their values
@@ -42,7 +42,7 @@ class Plan:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
+    def read(cls, folder: Path) -> "LaunchPlan":
         return cls(**json.loads((folder / "plan.json").read_text()))
 
 
@@ -51,8 +51,8 @@ def moment(when: str, position: int) -> str:
     return f"{when} {position}"
 
 
-class Entry(NamedTuple):
-    """One value that the script can reach, in a census."""
+class Variable(NamedTuple):
+    """One value that the script can reach, in an inventory."""
 
     label: str  # as the script would write it
     where: str
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
     foreign: bool  # it is some library's own affair
 
 
-class Line(NamedTuple):
+class TracedLine(NamedTuple):
     """One execution of one of the script's statements."""
 
     key: str  # the same in two runs that went the same way

@@ -1,6 +1,8 @@
 """Small scripts, verified in forks of the warm test process, which spares each launch its imports."""
 
 import importlib.util
+import multiprocessing
+import os
 import runpy
 import sys
 import textwrap
@@ -10,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from reprostate.verify import Lab, examine
-from reprostate.verify.children import function_starter
+from reprostate.verify import Launcher, examine
+from reprostate.verify.launching.functions import function_starter
 
 ROOT = Path(__file__).parents[2]
 _spec = importlib.util.spec_from_file_location("benchmark", ROOT / "benchmarks/verify.py")
@@ -50,10 +52,29 @@ def site(script, text):
     return f"{script.name}:{1 + [text in line for line in script.read_text().splitlines()].index(True)}"
 
 
-def in_forks(script, steps=None, timeout=120, before=()):
+def in_forks(script, steps=None, timeout=120, before=(), ranks=None):
     """The script's last argument is its directory, and `before` are the others."""
-    with Lab(function_starter(partial(_run, script, before)), timeout) as lab:
-        return examine(lab, steps)
+    run = partial(_on_ranks, ranks, script, before) if ranks else partial(_run, script, before)
+    with Launcher(function_starter(run), timeout) as launcher:
+        return examine(launcher, steps)
+
+
+def _on_ranks(size, script, before, directory):
+    """Stands in for torchrun."""
+
+    def join(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+        _run(script, before, directory)
+
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), WORLD_SIZE=str(size))
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+    ranks = [multiprocessing.get_context("fork").Process(target=join, args=(it,)) for it in range(size)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))
 
 
 def _run(script, before, directory):

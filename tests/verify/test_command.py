@@ -72,7 +72,7 @@ def family():
 def test_a_correct_script_exits_0_and_keeps_its_own_sitecustomize(monkeypatch):
     Path("my site").mkdir()
     Path("my site/sitecustomize.py").write_text("MINE = True\n")
-    monkeypatch.setenv("PYTHONPATH", os.path.abspath("my site"))
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("my site"), prepend=os.pathsep)
     script = write("from sitecustomize import MINE\nout = out.removeprefix('--out=')\n", LOOP)
     report = verify(sys.executable, script, "--out={dir}", status=0, options=["--steps", 6])
     assert (report["verdict"], report["step"], report["objects"]) == ("identical", None, [])

@@ -1,39 +1,33 @@
-"""A sample of the corpus. benchmarks/verify.py runs all of it, as real commands."""
+"""The whole corpus. benchmarks/verify.py runs it as real commands."""
 
 import pytest
 
+from reprostate.verify import verify_command
 from tests.verify.scripts import benchmark, in_forks
 
-FAULTY = [
-    "baseline",
-    "clock_seed",
-    "closure",
-    "entropy_in_workers",
-    "evaluation_after_dump",
-    "experiment_attribute",
-    "flushing_state_dict",
-    "module_counter",
-    "rebound_list",
-    "reset_after_load",
-    "run_target_network",
-    "scheduler",
-    "stock_loader",
-    "two_at_once",
-    "unseeded_split",
-    "without_steps",
-]
-CORRECT = ["best_and_last", "experiment", "rebuilt_objects", "saved_timers", "timers_and_logs"]
+FAULTY, CORRECT = (
+    sorted(it.stem.removeprefix(kind) for it in benchmark.CORPUS.glob(f"{kind}*.py"))
+    for kind in ("faulty_", "correct_")
+)
+# Forks share their parent's hash seed.
+NEED_NEW_INTERPRETERS = ("faulty_set_order", "faulty_string_hash")
+
+
+def verified(script):
+    if script.stem in NEED_NEW_INTERPRETERS:
+        return verify_command([*benchmark.command_for(script), "{dir}"], None, 240, print)
+    return in_forks(script, ranks=benchmark.ranks_of(script))
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_planted_fault_is_the_first_culprit(name):
     script = benchmark.CORPUS / f"faulty_{name}.py"
-    report = in_forks(script)
+    report = verified(script)
     assert report.verdict == benchmark.expected(script)[0], str(report)
     assert benchmark.place_of_cause(script, report.culprits) == 1, str(report)
 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_harmless_differences_raise_no_alarm(name):
-    report = in_forks(benchmark.CORPUS / f"correct_{name}.py")
+    report = verified(benchmark.CORPUS / f"correct_{name}.py")
     assert (report.verdict, report.culprits) == ("identical", []), str(report)

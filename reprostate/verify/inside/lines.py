@@ -13,10 +13,14 @@ from typing import Any
 from torch import nn
 
 from ... import live
+from ...internals.modules import buffers_of, children_of, parameters_of
+from ...introspect import is_users_file
 from ...seeds import GLOBAL_GENERATORS
-from ..protocol import STREAMS, Line
-from .marks import CODE, Marker, attributes, is_machinery, kind_of
-from .source import Statement, is_users, short, statements, users_frames
+from ..protocol import STREAMS, TracedLine
+from .kinds import CODE, held_by, is_machinery, kind_of
+from .marks import Marker
+from .source import short, users_frames
+from .statements import Statement, statements
 
 _MARKER = Marker(limit=64, depth=3)
 _TIMES = 4  # executions of one statement that are followed in each period
@@ -31,10 +35,10 @@ _SOURCES = {
 }
 
 
-class Tracer:
+class LineTracer:
     """With `everything`, marks each value that a statement mentions; without, the registered bits."""
 
-    def __init__(self, emit: Callable[[Line], None], everything: bool) -> None:
+    def __init__(self, emit: Callable[[TracedLine], None], everything: bool) -> None:
         self.emit, self.everything = emit, everything
         self.period = "start"
         self.counts = Counter[str]()
@@ -55,14 +59,16 @@ class Tracer:
 
     def _enter(self, frame: FrameType, *event: object) -> Any:
         code = frame.f_code
-        if not is_users(code.co_filename) or (code.co_name.startswith("<") and code.co_name != "<module>"):
+        if not is_users_file(code.co_filename) or (
+            code.co_name.startswith("<") and code.co_name != "<module>"
+        ):
             return None  # a lambda or a comprehension is part of the statement that it is in
         self.frames.append(_Frame(self, frame, self.frames[-1].key if self.frames else None))
         return self.frames[-1].follow
 
 
 class _Frame:
-    def __init__(self, tracer: Tracer, frame: FrameType, caller: str | None) -> None:
+    def __init__(self, tracer: LineTracer, frame: FrameType, caller: str | None) -> None:
         self.tracer, self.frame, self.caller = tracer, frame, caller
         self.statement: Statement | None = None
         self.key: str | None = None
@@ -100,7 +106,9 @@ class _Frame:
             # Only a statement that moves the streams has read them.
             read = {name: mark for name, mark in self.before.items() if name != STREAMS or name in wrote}
             source = next(filter(None, map(self._source, statement.reads)), None)
-            self.tracer.emit(Line(key, self.site, statement.text, self.caller, read, wrote, then, source))
+            self.tracer.emit(
+                TracedLine(key, self.site, statement.text, self.caller, read, wrote, then, source)
+            )
 
     def _marks(self, names: tuple[str, ...]) -> dict[str, str]:
         engine = live.engine()
@@ -119,13 +127,10 @@ class _Frame:
         name, *rest = dotted.split(".")
         value = self.frame.f_locals.get(name, self.frame.f_globals.get(name, _MISSING))
         for key in rest:
-            held = dict(vars(value)) if isinstance(value, (ModuleType, type)) else attributes(value)
-            if isinstance(value, nn.Module):
-                held |= {
-                    **held.get("_modules", {}),
-                    **held.get("_parameters", {}),
-                    **held.get("_buffers", {}),
-                }
+            held = held_by(value)
+            if isinstance(value, nn.Module) and "training" in held:  # so its `__init__` has run
+                for table in (children_of, parameters_of, buffers_of):
+                    held.update(table(value).items())
             if key not in held:
                 break
             name, value = f"{name}.{key}", held[key]
@@ -169,6 +174,6 @@ def _data_behind(value: object) -> list[object]:
     if isinstance(value, GeneratorType) and value.gi_frame:
         held += value.gi_frame.f_locals.values()
     elif is_machinery(value):
-        held += attributes(value).values()
-    loaders = (attributes(it) for it in held if kind_of(it) in ("loader", "stock loader"))
+        held += held_by(value).values()
+    loaders = (held_by(it) for it in held if kind_of(it) in ("loader", "stock loader"))
     return [loader.get(name) for loader in loaders for name in ("dataset", "sampler")]

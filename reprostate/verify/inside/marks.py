@@ -1,92 +1,29 @@
-"""Hashes of live values, taken without running any of the script's code.
+"""Marks: fingerprints of live values, taken without running any of the script's code.
 
 `state.digest()` would call each object's `state_dict`, and whether that is harmless is one of the questions.
 """
 
-import logging
-import random
-import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from enum import Enum
-from io import IOBase
 from itertools import chain, islice
-from types import BuiltinFunctionType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...capture import is_atom, is_optimizer
-from ...data import DataLoader
 from ...ema import EMA
-from ...seeds import GENERATORS, get_state
-from ...snapshot import Shard, Tagged, checksum, digest
-from .source import is_ours, is_users_class
-
-SEQUENCES = (list, tuple, deque)
-CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
-_PLUMBING = ("logging", "threading", "_thread", "multiprocessing", "concurrent", "queue", "_pytest", "rich")
-# Differ in a scheduler that was built with `last_epoch=`, which gives the same rates.
-_BOOKKEEPING = ("optimizer", "_step_count", "_last_lr")
-_STATEFUL = {
-    "module": (nn.Module, EMA),
-    "scheduler": (LRScheduler,),
-    "scaler": (torch.GradScaler,),
-    "generator": GENERATORS,
-    "loader": (DataLoader,),
-    "stock loader": (torch.utils.data.DataLoader,),
-    "tensor": (torch.Tensor, np.ndarray),
-}
-_kinds: dict[type, str | None] = {}
-
-
-def kind_of(value: object) -> str | None:
-    """Of the values whose state is known without asking them."""
-    cls = type(value)
-    if cls not in _kinds:
-        kind = next((kind for kind, classes in _STATEFUL.items() if issubclass(cls, classes)), None)
-        _kinds[cls] = kind or ("optimizer" if issubclass(cls, torch.optim.Optimizer) else None)
-    return None if cls is random.SystemRandom else _kinds[cls]
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """What an instance holds, slots included; no property or `__getattr__` is asked."""
-    cls = type(value)
-    if issubclass(cls, (logging.Logger, IOBase)) or str(cls.__module__).partition(".")[0] in _PLUMBING:
-        return {}
-    found = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
-    for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
-        for name, slot in vars(base).items():
-            if isinstance(slot, MemberDescriptorType):
-                with suppress(AttributeError):  # it is empty
-                    found[name] = slot.__get__(value)
-    return found
-
-
-def place_of(value: Any) -> object:
-    """How far an iterator or an open file has come, or None for any other value."""
-    if isinstance(value, _BaseDataLoaderIter):
-        return value._num_yielded
-    if isinstance(value, GeneratorType):
-        return value.gi_frame.f_lasti if value.gi_frame else -1
-    if isinstance(value, IOBase):
-        raw = getattr(value, "buffer", value)  # text that is being iterated over refuses to tell
-        return raw.tell() if not raw.closed and raw.readable() and raw.seekable() else None
-    if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            return value.__reduce__()[1:]
-    return None
+from ...internals.dtensor import local
+from ...internals.progress import SCHEDULER_BOOKKEEPING
+from ...introspect import Edge, Node, fingerprint, walk
+from ...seeds import get_state
+from ...snapshot import Shard, Tagged, digest
+from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of, place_of
 
 
 class Marker:
-    """Hashes *bits* (tensors, generators, and all that torch's own objects hold) apart from *plain* values.
+    """Marks *bits* (tensors, generators, and all that torch's own objects hold) apart from *plain* values.
 
     Args:
         limit: Of a longer container or a larger tensor, only a sample is taken.
@@ -99,56 +36,59 @@ class Marker:
 
     def split(self, value: object) -> tuple[str | None, str]:
         """The mark of the bits, if there are any, and that of the rest."""
-        self._bits: list[object] = []
-        self._open: set[int] = set()
-        self._left = 20 * self._limit if self._limit else float("inf")
+        bits: list[object] = []
         plain: list[object] = []
-        self._add(value, plain, self._depth)
-        return _hash(self._bits) if self._bits else None, _hash(plain)
+
+        def parts(node: Node) -> list[Edge]:
+            into, depth = node.via or (plain, self._depth)
+            if any(above.value is node.value for above in node.ancestors()):
+                return []
+            try:
+                if kind_of(node.value) not in (None, "stock loader") and not _holds_objects(node.value):
+                    into, depth = bits, 0
+                itself, held, depth = self._open(node.value, depth)
+                edges = [Edge("", None, part, (into, depth)) for part in held if not _is_leaf(part)]
+                into += [itself, *(_leaf(part) if _is_leaf(part) else ... for part in held)]
+            except Exception:  # whatever cannot be read looks the same in every run
+                into.append(type(node.value).__name__)
+                return []
+            return edges
+
+        # Every meeting counts, since a load may part two names of one value.
+        for _ in islice(walk({"": [value]}, parts, visits=1 << 62), self._limit and 20 * self._limit):
+            pass
+        return _mark(bits) if bits else None, _mark(plain)
 
     def whole(self, value: object) -> str:
-        return _hash(self.split(value))
+        return _mark(self.split(value))
 
-    def _add(self, value: Any, into: list[object], depth: int) -> None:
-        self._left -= 1
-        if is_atom(value) or isinstance(value, (str, int, float, Enum, bytearray)):
-            into.append(hex(value) if type(value) is int else value)  # `repr` refuses a long int
-        elif id(value) not in self._open and len(self._open) < 40 and self._left > 0:
-            self._open.add(id(value))
-            try:
-                self._add_parts(value, into, depth)
-            except Exception:  # whatever cannot be read looks the same in every run
-                into.append(type(value).__name__)
-            self._open.discard(id(value))
-
-    def _add_parts(self, value: Any, into: list[object], depth: int) -> None:
+    def _open(self, value: Any, depth: int) -> tuple[object, Collection[Any], int]:
+        """What the value is by itself, what it holds, and how many objects deep to look from there."""
         kind = kind_of(value)
         if kind == "tensor":
-            self._add_tensor(value, into)
-        elif kind == "generator":
-            state = get_state(value)
-            self._add(hash(state[1]) if isinstance(state, tuple) else state, self._bits, 0)
-        elif kind and kind != "stock loader":
-            self._add(self._state(kind, value), self._bits, 0)
-        elif isinstance(value, (set, frozenset)):
-            into.append(sorted(Marker(self._limit, 0).whole(item) for item in value))
-        elif isinstance(value, (dict, *SEQUENCES)):
-            into.append(len(value))
-            for item in self._sample(value.items() if isinstance(value, dict) else value):
-                self._add(item, into, depth)
-        elif isinstance(value, CODE):
-            into.append(getattr(value, "__qualname__", value.__name__))
-        elif isinstance(value, (Tagged, Shard)):
-            self._add(tuple(vars(value).values()), into, depth)
-        elif type(value).__module__ in ("datetime", "decimal", "fractions", "uuid"):
-            into.append(repr(value))
-        else:
-            into.append(type(value).__name__)
-            self._add(place_of(value), into, depth)
-            if depth and not is_machinery(value):
-                self._add(attributes(value), into, depth - 1)
+            return (None, [value.tolist()], 0) if _holds_objects(value) else (self._tensor(value), (), 0)
+        if kind and kind != "stock loader":
+            return kind, [self._state(kind, value)], 0
+        if isinstance(value, (set, frozenset)):
+            return sorted(Marker(self._limit, 0).whole(item) for item in value), (), 0
+        if isinstance(value, dict):
+            return len(value), list(chain.from_iterable(self._sample(value.items()))), depth
+        if isinstance(value, SEQUENCES):
+            return len(value), self._sample(value), depth
+        if isinstance(value, CODE):
+            return getattr(value, "__qualname__", value.__name__), (), 0
+        if isinstance(value, (Tagged, Shard)):
+            return None, vars(value).values(), depth
+        if type(value).__module__ in ("datetime", "decimal", "fractions", "uuid"):
+            return repr(value), (), 0
+        if (place := place_of(value)) is not None or not depth or is_machinery(value):
+            return type(value).__name__, [place], depth
+        return type(value).__name__, [held_by(value)], depth - 1
 
     def _state(self, kind: str, value: Any) -> object:
+        if kind == "generator":
+            state = get_state(value)
+            return hash(state[1]) if isinstance(state, tuple) else state
         if isinstance(value, EMA):
             return value.module, value.updates
         if kind == "module":
@@ -157,41 +97,48 @@ class Marker:
             return parameters, list(nn.Module.buffers(value)), grads
         if is_optimizer(value):
             value = vars(value).get("optim", value)  # a partitioned one keeps its share here
-            groups = [sorted(it for it in group.items() if it[0] != "params") for group in value.param_groups]
             trained = (parameter for group in value.param_groups for parameter in group["params"])
-            return groups, [sorted(value.state.get(parameter, {}).items()) for parameter in trained]
+            groups = [_by_name(group, but=["params"]) for group in value.param_groups]
+            return groups, [_by_name(value.state.get(parameter, {})) for parameter in trained]
         if kind == "scheduler":
-            return sorted(it for it in vars(value).items() if it[0] not in _BOOKKEEPING)
+            return _by_name(vars(value), but=["optimizer", *SCHEDULER_BOOKKEEPING])
         if kind == "scaler":
             return torch.GradScaler.state_dict(value)
         return value.epoch, value.position
 
-    def _add_tensor(self, value: Any, into: list[object]) -> None:
-        if isinstance(value, np.ndarray) and value.dtype.hasobject:
-            return self._add(value.tolist(), into, 0)
-        head = value.dtype, tuple(value.shape)
+    def _tensor(self, value: Any) -> str:
+        head = f"{value.dtype} {tuple(value.shape)}"
         if isinstance(value, torch.Tensor):
-            value = getattr(value, "_local_tensor", value).detach()
+            value = local(value).detach()
             if type(value) is not torch.Tensor:
                 value = value.as_subclass(torch.Tensor)
             if value.layout != torch.strided or value.is_quantized or value.is_meta:
-                return self._bits.append(digest(value))
+                return digest(value)
         if self._limit and (stride := value.nbytes // (self._limit << 12)):
             value = value.reshape(-1)[:: stride | 1]
-        return self._bits.append((head, checksum(value)))
+        return f"{head} {fingerprint(value)}"
 
-    def _sample(self, items: Any) -> Iterable[Any]:
+    def _sample(self, items: Any) -> list[Any]:
         if not self._limit or len(items) <= 2 * self._limit:
             return list(items)
-        return list(chain(islice(items, self._limit), islice(reversed(items), self._limit)))
+        return [*islice(items, self._limit), *islice(reversed(items), self._limit)]
 
 
-def is_machinery(value: object) -> bool:
-    """Ours, such as the State: its private attributes are not the script's business."""
-    code = getattr(getattr(type(value), "__init__", None), "__code__", None)
-    ours = type(value).__module__.partition(".")[0] == "reprostate" or (code and is_ours(code.co_filename))
-    return bool(ours) and not is_users_class(type(value))
+def _by_name(values: dict[str, Any], but: Iterable[str] = ()) -> dict[str, Any]:
+    return {name: values[name] for name in sorted(values) if name not in but}
 
 
-def _hash(parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(parts).encode())
+def _holds_objects(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+def _is_leaf(value: object) -> bool:
+    return is_atom(value) or issubclass(type(value), (str, int, float, Enum, bytearray))
+
+
+def _leaf(value: object) -> object:
+    return hex(value) if type(value) is int else value  # `repr` refuses a long int
+
+
+def _mark(parts: object) -> str:
+    return f"{fingerprint(ascii(parts)):016x}"

@@ -2,10 +2,11 @@
 
 import operator
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -13,15 +14,17 @@ import torch
 from torch import nn
 
 from ...capture import is_atom
+from ...data import parts_of
 from ...engine import Engine
+from ...internals.progress import MODULE_BOOKKEEPING, forward_hooks
+from ...introspect import Edge, Node, cells, closure, defaults, is_users_class, is_users_file, walk
 from ..protocol import STREAMS
-from .marks import CODE, SEQUENCES, attributes, is_machinery, kind_of
-from .source import is_users, is_users_class, short, stack, users_frames, users_modules
+from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of
+from .source import short, stack, users_frames, users_modules
 
 Put = Callable[[str, Any], object]
 
 _MOST_NODES, _MOST_ITEMS, _MOST_VISITS, _DEEPEST = 30_000, 128, 4, 12
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training", "_forward_hooks", "_forward_pre_hooks"}
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "torch.get_default_dtype()": (torch.get_default_dtype, torch.set_default_dtype),
     "torch.get_num_threads()": (torch.get_num_threads, torch.set_num_threads),
@@ -37,12 +40,14 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
 }
 
 
-class Node(NamedTuple):
+class Reached(NamedTuple):
+    """A value, at one of the places where the script can reach it."""
+
     path: str  # the parent's path, a tab, and the key
     label: str
     where: str
     value: Any
-    put: Put | None  # sets one of the parent's keys, even one that it lacks
+    put: Put | None = None  # sets one of the parent's keys, even one that it lacks
     owner: str | None = None
     foreign: bool = False
 
@@ -56,40 +61,38 @@ class Scope(NamedTuple):
     where: str | None = None
 
 
-def reach(engine: Engine, extra: dict[str, Any]) -> tuple[list[Node], dict[str, Put | None]]:
+def reach(engine: Engine, extra: dict[str, Any]) -> tuple[list[Reached], dict[str, Put | None]]:
     """Nearest first; and by path, how to set what each holds."""
     registered = engine.registry.everything
-    owners = {id(obj): name for name, obj in registered.items()}
-    nodes = [Node(f"registered\t{name}", name, "", obj, None, name) for name, obj in registered.items()]
-    nodes.append(Node(STREAMS, STREAMS, "", engine.streams, None))
+    owned = set(map(id, registered.values()))
+    roots = {f"registered\t{name}": obj for name, obj in registered.items()} | dict(_roots(extra))
     puts: dict[str, Put | None] = {}
-    visits = Counter(dict.fromkeys(owners, _MOST_VISITS - 1))
-    above: dict[str, tuple[int, ...]] = {}
 
-    def add(parent: Node, scope: Scope, foreign: bool) -> None:
-        puts[parent.path] = scope.put
-        is_torchs = bool(kind_of(parent.value)) and not is_users_class(type(parent.value))
-        for key, value in scope.values.items():
-            if not key.startswith("__") and not isinstance(value, ModuleType) and id(value) not in owners:
-                path, where = f"{parent.path}\t{key}", scope.where or parent.where
-                above[path] = (*above.get(parent.path, ()), id(parent.value))
-                theirs = foreign or (is_torchs and key.startswith("_") and is_atom(value))
-                nodes.append(Node(path, scope.label(key), where, value, scope.put, parent.owner, theirs))
+    def reached(node: Node) -> Reached:
+        name = node.path.partition("\t")[2]  # which a root has if it is registered
+        return node.via or Reached(node.path, name, "", node.value, owner=name or None)
 
-    for path, scope in _roots(extra):
-        add(Node(path, "", "", None, None), scope, False)
-    for node in nodes:  # which grows
-        value, ancestors = node.value, above.get(node.path, ())
-        if len(nodes) > _MOST_NODES:
-            break
-        if is_atom(value) or id(value) in ancestors or len(ancestors) > _DEEPEST:
-            continue
-        visits[id(value)] += 1
-        if visits[id(value)] <= _MOST_VISITS:
-            with suppress(Exception):  # a proxy may raise at any touch
-                if inner := _inside(node):
-                    add(node, inner, node.foreign or _is_foreign(value))
-    return nodes, puts
+    def members(node: Node) -> Iterator[Edge]:
+        parent, value, above = reached(node), node.value, list(node.ancestors())
+        if is_atom(value) or len(above) > _DEEPEST or any(it.value is value for it in above):
+            return
+        with suppress(Exception):  # a proxy may raise at any touch
+            if not (scope := value if type(value) is Scope else _inside(value, parent.label)):
+                return
+            puts[node.path], where = scope.put, scope.where or parent.where
+            foreign = parent.foreign or _is_foreign(value)
+            is_torchs = bool(kind_of(value)) and not is_users_class(type(value))
+            for key, it in scope.values.items():
+                if not key.startswith("__") and type(it) is not ModuleType and id(it) not in owned:
+                    theirs = foreign or (is_torchs and key.startswith("_") and is_atom(it))
+                    path, label = f"{node.path}\t{key}", scope.label(key)
+                    via = Reached(path, label, where, it, scope.put, parent.owner, theirs)
+                    yield Edge(f"\t{key}", key, it, via)
+
+    nodes = islice(walk(roots, members, visits=_MOST_VISITS), _MOST_NODES)
+    found = [reached(node) for node in nodes if type(node.value) is not Scope]
+    found.insert(len(registered), Reached(STREAMS, STREAMS, "", engine.streams))
+    return found, puts
 
 
 def is_data(value: object, depth: int = 4) -> bool:
@@ -146,8 +149,7 @@ def _frame(frame: FrameType) -> Scope:
     return Scope(dict(frame.f_locals), put, where=where)
 
 
-def _inside(node: Node) -> Scope | None:
-    value, label = node.value, node.label
+def _inside(value: Any, label: str) -> Scope | None:
     if isinstance(value, FunctionType):
         return _function(value, label)
     if isinstance(value, MethodType):
@@ -157,7 +159,7 @@ def _inside(node: Node) -> Scope | None:
             {"func": value.func, "args": value.args, "keywords": value.keywords}, None, _dotted(label)
         )
     if isinstance(value, GeneratorType):
-        mine = value.gi_frame and is_users(value.gi_code.co_filename) and not value.gi_running
+        mine = value.gi_frame and is_users_file(value.gi_code.co_filename) and not value.gi_running
         return _frame(value.gi_frame)._replace(label=_dotted(label)) if mine and value.gi_frame else None
     if isinstance(value, type):
         if not is_users_class(value):
@@ -173,16 +175,12 @@ def _inside(node: Node) -> Scope | None:
         return Scope({text: value[key] for text, key in keys.items()}, put, lambda key: f"{label}[{key}]")
     if isinstance(value, CODE) or kind_of(value) in ("tensor", "generator"):
         return None
-    held = attributes(value)
+    held = held_by(value)
     if is_machinery(value):
-        held = {
-            key: it
-            for key, it in held.items()
-            if key in ("dataset", "sampler", "collate_fn", "_batch_transform")
-        }
+        held = parts_of(value) if kind_of(value) == "loader" else {}
     elif isinstance(value, nn.Module):
-        held = {**{key: it for key, it in held.items() if key not in _MODULE_INTERNALS}, **value._modules}
-        held |= {key: list(held[key].values()) for key in ("_forward_hooks", "_forward_pre_hooks")}
+        held = {key: it for key, it in held.items() if key not in MODULE_BOOKKEEPING}
+        held |= dict(nn.Module.named_children(value)) | forward_hooks(value)
     elif kind_of(value) == "optimizer":
         held = {key: it for key, it in held.items() if key not in ("state", "param_groups")}
     where = f"an attribute of {type(value).__name__}"
@@ -192,26 +190,15 @@ def _inside(node: Node) -> Scope | None:
 def _function(function: FunctionType, label: str) -> Scope | None:
     """Its closure, its mutable defaults and its attributes."""
     code = function.__code__
-    if not is_users(code.co_filename):
+    if not is_users_file(code.co_filename):
         return Scope({"wrapped": vars(function).get("__wrapped__")}, None, lambda _: label)
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    named = dict(
-        zip(
-            reversed(code.co_varnames[: code.co_argcount]),
-            reversed(function.__defaults__ or ()),
-            strict=False,
-        )
-    )
-    named |= function.__kwdefaults__ or {}
-    for name, cell in cells.items():
-        with suppress(ValueError):  # not assigned yet
-            named[name] = cell.cell_contents
 
     def put(name: str, value: Any) -> None:
-        setattr(cells[name], "cell_contents", value) if name in cells else setattr(function, name, value)
+        cell = cells(function).get(name)
+        setattr(function, name, value) if cell is None else setattr(cell, "cell_contents", value)
 
     where = f"{short(code.co_filename)}, kept by {code.co_name}"
-    return Scope({**vars(function), **named}, put, _dotted(label), where)
+    return Scope(vars(function) | defaults(function) | closure(function), put, _dotted(label), where)
 
 
 def _dotted(label: str) -> Callable[[str], str]:
@@ -219,7 +206,7 @@ def _dotted(label: str) -> Callable[[str], str]:
 
 
 def _is_foreign(value: object) -> bool:
-    if isinstance(value, (dict, list, tuple, deque, *CODE)) or is_users_class(type(value)):
+    if isinstance(value, (dict, *SEQUENCES, *CODE)) or is_users_class(type(value)):
         return False
     homes = ("builtins", "functools", "types", "argparse", "torch", "reprostate")
     return type(value).__module__.partition(".")[0] not in homes

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from .protocol import UNITS, Entry, Line, Record
+from ..protocol import UNITS, Record, TracedLine, Variable
 
-Census = dict[str, Entry]
+Inventory = dict[str, Variable]
 
 
-class Trace:
+class RankTrace:
     """One rank's records, in order."""
 
     def __init__(self, records: list[Record]) -> None:
@@ -47,10 +47,12 @@ class Trace:
         return dict(found)
 
     @cached_property
-    def censuses(self) -> dict[str, Census]:
-        found: dict[str, Census] = {}
-        for record in self.all("census"):
-            found.setdefault(record["moment"], {path: Entry(*it) for path, it in record["entries"].items()})
+    def inventories(self) -> dict[str, Inventory]:
+        found: dict[str, Inventory] = {}
+        for record in self.all("inventory"):
+            found.setdefault(
+                record["moment"], {path: Variable(*it) for path, it in record["entries"].items()}
+            )
         return found
 
 
@@ -66,23 +68,23 @@ class Conditions:
 class Launch:
     folder: Path
     conditions: Conditions
-    ranks: list[Trace]
+    ranks: list[RankTrace]
     seconds: float
     startup: float  # the seconds until training began
     trouble: str | None  # completes "the script ..."
     output: str  # its end
 
     @property
-    def main(self) -> Trace:
+    def main(self) -> RankTrace:
         return self.ranks[0]
 
     @property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[TracedLine]:
         """Of all processes, in the order in which they ended, so that no effect precedes its cause."""
         records = [(it, rank) for rank, trace in enumerate(self.ranks) for it in trace.all("line")]
         lines = []
         for record, rank in sorted(records, key=lambda pair: pair[0]["time"]):
-            line = Line(*record["line"])
+            line = TracedLine(*record["line"])
             prefix = f"{rank} {line.process}"
             caller = line.caller and prefix + line.caller
             lines.append(line._replace(key=prefix + line.key, caller=caller, rank=rank))
@@ -97,13 +99,13 @@ def read_records(folder: Path) -> dict[int, list[Record]]:
     }
 
 
-def traces_of(processes: dict[int, list[Record]]) -> list[Trace]:
+def traces_of(processes: dict[int, list[Record]]) -> list[RankTrace]:
     """Of several processes of one rank, such as a script and the evaluation after it, the busiest."""
     chosen: dict[int, int] = {}
-    for pid in sorted(processes, key=lambda pid: len(Trace(processes[pid]).all("reached", "dump"))):
+    for pid in sorted(processes, key=lambda pid: len(RankTrace(processes[pid]).all("reached", "dump"))):
         chosen.update((record["rank"], pid) for record in processes[pid] if record["kind"] == "hello")
     traces = []
     for _, pid in sorted(chosen.items()):
         forks = (it for records in processes.values() for it in records if it.get("parent") == pid)
-        traces.append(Trace(sorted([*processes[pid], *forks], key=lambda record: record["time"])))
+        traces.append(RankTrace(sorted([*processes[pid], *forks], key=lambda record: record["time"])))
     return traces

@@ -19,7 +19,7 @@ _RECORDED_SEED = 1_234_567_890
 
 def attach() -> None:
     if TAKEN not in os.environ and VARIABLE in os.environ:
-        subscribe(_Lookout(the_watch()))
+        subscribe(_WatchObserver(the_watch()))
 
 
 @cache
@@ -27,7 +27,7 @@ def the_watch() -> Watch:
     return Watch(Path(os.environ[VARIABLE]))
 
 
-class _Lookout(Observer):
+class _WatchObserver(Observer):
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._updates = register_optimizer_step_post_hook(self._updated)
@@ -71,7 +71,7 @@ class _Lookout(Observer):
             self._watch.loaded(engine, whole=False)
 
     def before_writing(self, path: str, deed: str) -> None:
-        self._watch.require_inside(path, deed)
+        self._watch.journal.require_inside(path, deed)
 
     def choose_seed(self) -> int:
         return _RECORDED_SEED

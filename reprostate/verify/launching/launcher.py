@@ -15,10 +15,10 @@ from typing import Protocol
 
 import psutil
 
-from .protocol import HELD, TAKEN, VARIABLE, Plan
-from .trace import Conditions, Launch, read_records, traces_of
+from ..protocol import HELD, TAKEN, VARIABLE, LaunchPlan
+from .traces import Conditions, Launch, read_records, traces_of
 
-_BOOT = str(Path(__file__).with_name("boot"))
+_BOOT = str(Path(__file__).parent.with_name("boot"))
 _TAIL_LINES, _TAIL_BYTES, _LINE_LENGTH = 20, 1 << 16, 500
 # torch puts the rank before each line.
 _TRACEBACK = re.compile(r"^(\[rank\d+\]: |)Traceback \(most.*\n(?:\1 .*\n)+\1\w.*", re.MULTILINE)
@@ -34,10 +34,10 @@ class Process(Protocol):
 
 
 # Starts the script, given what `{dir}` stands for, variables to add, and the file for its output.
-Start = Callable[[str, Mapping[str, str], Path], Process]
+Starter = Callable[[str, Mapping[str, str], Path], Process]
 
 
-def command_starter(command: Sequence[str]) -> Start:
+def command_starter(command: Sequence[str]) -> Starter:
     def start(directory: str, variables: Mapping[str, str], output: Path) -> Process:
         path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
         environment = {**os.environ, **variables, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
@@ -55,17 +55,19 @@ def command_starter(command: Sequence[str]) -> Start:
     return start
 
 
-class Lab:
+class Launcher:
     """A temporary folder with the launches of one script."""
 
-    def __init__(self, start: Start, timeout: float, tell: Callable[[str], object] = lambda _: None) -> None:
+    def __init__(
+        self, start: Starter, timeout: float, tell: Callable[[str], object] = lambda _: None
+    ) -> None:
         self._start, self._timeout, self._tell = start, timeout, tell
         self._scratch = tempfile.TemporaryDirectory(prefix="verify-", ignore_cleanup_errors=True)
         self._root, self._count = Path(self._scratch.name).resolve(), 0
         self._running: Process | None = None
         (self._root / "tmp").mkdir()
 
-    def __enter__(self) -> "Lab":
+    def __enter__(self) -> "Launcher":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -82,7 +84,9 @@ class Lab:
         """Keep the directory as this launch left it."""
         return _copy(launch.conditions.directory, launch.folder / "left")
 
-    def launch(self, why: str, plan: Plan, conditions: Conditions, contents: Path | None = None) -> Launch:
+    def launch(
+        self, why: str, plan: LaunchPlan, conditions: Conditions, contents: Path | None = None
+    ) -> Launch:
         """Start with an empty directory, or with saved contents."""
         self._tell(why)
         self._count += 1

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from .protocol import IN_A_LOOP, STREAMS, Entry, moment
-from .report import Cause
-from .trace import Census, Trace
+from ..launching.traces import Inventory, RankTrace
+from ..protocol import IN_A_LOOP, STREAMS, Variable, moment
+from ..report import Cause
 
 # These exist to carry something from one step to a later one.
 STATEFUL = ("module", "optimizer", "scheduler", "scaler", "generator")
@@ -18,8 +18,8 @@ class Suspect:
     """One value, under all the paths that lead to it; the first is the one to call it by."""
 
     paths: list[str]
-    was: Entry
-    now: Entry | None
+    was: Variable
+    now: Variable | None
     is_rebound: bool = False  # its name was that of a registered object
     ranks: list[int] = field(default_factory=list)
     score: float = 0
@@ -76,7 +76,7 @@ class Suspect:
         return "keep it in state.info, or in an object that you register"
 
 
-def differences(was: Census, now: Census) -> list[Suspect]:
+def differences(was: Inventory, now: Inventory) -> list[Suspect]:
     found: dict[str, Suspect] = {}
     for path in sorted(was, key=lambda path: (path not in now, was[path].foreign, len(was[path].label))):
         entry, other, parent = was[path], now.get(path), path.rpartition("\t")[0]
@@ -90,7 +90,7 @@ def differences(was: Census, now: Census) -> list[Suspect]:
     return list(found.values())
 
 
-def _is_apart(entry: Entry, parent: Entry, parent_now: Entry | None) -> bool:
+def _is_apart(entry: Variable, parent: Variable, parent_now: Variable | None) -> bool:
     """Whether the difference is more than a part of its parent's."""
     if parent_now is None or parent_now.kind != parent.kind:
         return False
@@ -103,30 +103,30 @@ def _is_apart(entry: Entry, parent: Entry, parent_now: Entry | None) -> bool:
     )
 
 
-def unsteady(one: Trace, other: Trace) -> set[str]:
+def unsteady(one: RankTrace, other: RankTrace) -> set[str]:
     """The paths whose values differ between two fresh runs that give the same bits: timers and the like."""
     return {
         path
-        for name in one.censuses.keys() & other.censuses.keys()
-        for suspect in differences(one.censuses[name], other.censuses[name])
+        for name in one.inventories.keys() & other.inventories.keys()
+        for suspect in differences(one.inventories[name], other.inventories[name])
         for path in suspect.paths
     }
 
 
-def after_the_load(went_on: Trace, restored: Trace) -> list[Suspect]:
+def after_the_load(went_on: RankTrace, restored: RankTrace) -> list[Suspect]:
     name = moment("leaving", restored.start["at"]) if restored.start else ""
-    if name not in went_on.censuses or name not in restored.censuses:
+    if name not in went_on.inventories or name not in restored.inventories:
         return []
-    return differences(went_on.censuses[name], restored.censuses[name])
+    return differences(went_on.inventories[name], restored.inventories[name])
 
 
-def ranked(went_on: Trace, restored: Trace, noise: Collection[str]) -> list[Suspect]:
+def ranked(went_on: RankTrace, restored: RankTrace, noise: Collection[str]) -> list[Suspect]:
     suspects = after_the_load(went_on, restored)
     if not (suspects and restored.start):
         return []
-    first = next(iter(went_on.censuses.values()))
+    first = next(iter(went_on.inventories.values()))
     step_later = moment("reaching", restored.start["at"] + 1)
-    later, later_now = went_on.censuses.get(step_later, {}), restored.censuses.get(step_later, {})
+    later, later_now = went_on.inventories.get(step_later, {}), restored.inventories.get(step_later, {})
     for suspect in suspects:
         was, now, path = suspect.was, suspect.now, suspect.paths[0]
         clues = (
@@ -146,36 +146,38 @@ def ranked(went_on: Trace, restored: Trace, noise: Collection[str]) -> list[Susp
     return sorted(suspects, key=lambda suspect: -suspect.score)
 
 
-def stock_loaders(went_on: Trace, at: int) -> list[Suspect]:
+def stock_loaders(went_on: RankTrace, at: int) -> list[Suspect]:
     """Those that a loop was reading. They look the same after a load, since the loop holds their place."""
     loaders: dict[str, Suspect] = {}
-    for path, entry in went_on.censuses.get(moment("leaving", at), {}).items():
+    for path, entry in went_on.inventories.get(moment("leaving", at), {}).items():
         if entry.kind == "stock loader" and entry.text == IN_A_LOOP:
             loaders.setdefault(entry.identity, Suspect([path], entry, entry))
     return list(loaders.values())
 
 
-def latent(went_on: Trace, restarts: Iterable[Trace]) -> list[tuple[Trace, Suspect]]:
+def latent(went_on: RankTrace, restarts: Iterable[RankTrace]) -> list[tuple[RankTrace, Suspect]]:
     """Unsaved modules, optimizers, schedulers, scalers and generators that are in use.
 
     One that catches up with the run that went on is rebuilt from what is saved, as is a copy for
     evaluation or a generator that is seeded by the step, and so is no fault.
     """
-    found: dict[str, tuple[Trace, Suspect]] = {}
+    found: dict[str, tuple[RankTrace, Suspect]] = {}
     rebuilt = set()
     for restored in restarts:
-        shared = [name for name in restored.censuses if name in went_on.censuses]
+        shared = [name for name in restored.inventories if name in went_on.inventories]
         for suspect in after_the_load(went_on, restored):
             path = suspect.paths[0]
-            marks = {_mark(census, path) for census in went_on.censuses.values()} - {None}
-            if any(_mark(went_on.censuses[it], path) == _mark(restored.censuses[it], path) for it in shared):
+            marks = {_mark(inventory, path) for inventory in went_on.inventories.values()} - {None}
+            if any(
+                _mark(went_on.inventories[it], path) == _mark(restored.inventories[it], path) for it in shared
+            ):
                 rebuilt.update(suspect.paths)
             elif suspect.was.kind in STATEFUL and suspect.now and not suspect.was.foreign and len(marks) > 1:
                 found.setdefault(path, (restored, suspect))
     return [pair for path, pair in found.items() if path not in rebuilt]
 
 
-def bystanders(went_on: Trace, restarts: Iterable[Trace]) -> list[str]:
+def bystanders(went_on: RankTrace, restarts: Iterable[RankTrace]) -> list[str]:
     """The names of what a restart loses, without temporaries and the insides of libraries' objects."""
     suspects = (suspect for restored in restarts for suspect in after_the_load(went_on, restored))
     return list(
@@ -183,5 +185,5 @@ def bystanders(went_on: Trace, restarts: Iterable[Trace]) -> list[str]:
     )
 
 
-def _mark(census: Census, path: str) -> str | None:
-    return census[path].mark if path in census else None
+def _mark(inventory: Inventory, path: str) -> str | None:
+    return inventory[path].mark if path in inventory else None

@@ -8,7 +8,8 @@ from ...capture import FOREIGN, SAMPLER, has_state_dict
 from ...engine import Engine
 from ...snapshot import Tagged
 from ..protocol import INFO
-from .marks import Marker, attributes, kind_of
+from .kinds import held_by, kind_of
+from .marks import Marker
 
 _EXACT, _ROUGH = Marker(), Marker(limit=64, depth=2)
 
@@ -26,7 +27,7 @@ def observe(
     marks: dict[str, dict[str, str]] = {"bits": {}, "plain": {}, "hints": {}}
     for name, obj in engine.registry.everything.items():
         if _describes_itself(obj):
-            marks["hints"].update((key, _ROUGH.whole(part)) for key, part in _parts(name, attributes(obj)))
+            marks["hints"].update((key, _ROUGH.whole(part)) for key, part in _parts(name, held_by(obj)))
             if trees is None or name not in trees:
                 continue
             obj = trees[name]
@@ -70,7 +71,7 @@ def _parts(key: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
         value = value.value
     named = value if isinstance(value, dict) else None
     if named is None and not kind_of(value) and "\t" not in key:
-        named = attributes(value) or None
+        named = held_by(value) or None
     if depth and named and len(named) <= 64 and all(type(name) is str for name in named):
         for name, part in named.items():
             yield from _parts(f"{key}\t{name}", part, depth - 1)

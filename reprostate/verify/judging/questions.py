@@ -7,9 +7,8 @@ several times, and one whose dumps are skipped. All other launches explain a fau
 from collections import defaultdict
 from dataclasses import replace
 
-from . import explain, suspects
-from .compare import (
-    Difference,
+from ..compare import (
+    Divergence,
     counts_after_a_restart,
     counts_between_fresh_runs,
     differing_plain,
@@ -17,11 +16,19 @@ from .compare import (
     label,
     moving,
 )
-from .explain import Case, Restart
-from .lab import Lab
-from .protocol import Plan
-from .report import Cause, Report, listed, on_ranks
-from .trace import Launch
+from ..explaining import suspects
+from ..explaining.causes import (
+    Baseline,
+    Restart,
+    dumps_before,
+    why_dumping_matters,
+    why_not_repeatable,
+    why_resume_diverges,
+)
+from ..launching.launcher import Launcher
+from ..launching.traces import Launch
+from ..protocol import LaunchPlan
+from ..report import Cause, Report, listed, on_ranks
 
 _FEWEST_KILLS, _MOST_KILLS = 2, 5
 # Start-ups may take this many times one run, or this many seconds.
@@ -33,19 +40,20 @@ class _Verdict(Exception):
         self.report = report
 
 
-def examine(lab: Lab, steps: int | None = None, everywhere: bool = False) -> Report:
+def examine(launcher: Launcher, steps: int | None = None, everywhere: bool = False) -> Report:
     """Kills come after a varied few of the dumps or, with `everywhere`, after each."""
     try:
-        case = _first_run(lab, steps)
+        baseline = _first_run(launcher, steps)
         return _judge(
-            case, list(range(1, case.first.main.furthest)) if everywhere else _choose_kills(case.first)
+            baseline,
+            list(range(1, baseline.first.main.furthest)) if everywhere else _choose_kills(baseline.first),
         )
     except _Verdict as verdict:
         return verdict.report
 
 
-def _first_run(lab: Lab, steps: int | None) -> Case:
-    first = _sound(lab.launch("first run", Plan(cut=steps), lab.conditions()), "the script")
+def _first_run(launcher: Launcher, steps: int | None) -> Baseline:
+    first = _sound(launcher.launch("first run", LaunchPlan(cut=steps), launcher.conditions()), "the script")
     main = first.main
     positions, last = {record["at"] for record in main.all("dump")}, main.furthest
     if not positions - {0}:
@@ -54,14 +62,14 @@ def _first_run(lab: Lab, steps: int | None) -> Case:
         )
     if not positions - {0, last}:
         raise _inconclusive("the script dumps only at its very end, so no resume can be tried", first)
-    plan = Plan(
+    plan = LaunchPlan(
         unit=main.unit,
         program=main.all("hello")[0]["program"],
         observe=sorted({at for trace in first.ranks for _, at in trace.observations}),
         last=last,
         until=last if main.end and main.end["why"] == "cut" else last + 1,
     )
-    return Case(lab, first, plan)
+    return Baseline(launcher, first, plan)
 
 
 def _choose_kills(first: Launch) -> list[int]:
@@ -78,14 +86,15 @@ def _choose_kills(first: Launch) -> list[int]:
     return sorted(list(wanted)[: min(max(affordable, _FEWEST_KILLS), _MOST_KILLS)])
 
 
-def _judge(case: Case, kills: list[int]) -> Report:
-    lab, first, plan = case.lab, case.first, case.plan
+def _judge(baseline: Baseline, kills: list[int]) -> Report:
+    launcher, first, plan = baseline.launcher, baseline.first, baseline.plan
     fresh = _sound(
-        lab.launch("second run", replace(plan, kill=kills[0]), lab.conditions()), "run again, the script"
+        launcher.launch("second run", replace(plan, kill=kills[0]), launcher.conditions()),
+        "run again, the script",
     )
-    _require_repeat(case, fresh)
-    restarts, failed = _kill_and_restart(case, fresh, kills)
-    went_on, notes = _run_without_dumps(case, fresh, restarts, failed)
+    _require_repeat(baseline, fresh)
+    restarts, failed = _kill_and_restart(baseline, fresh, kills)
+    went_on, notes = _run_without_dumps(baseline, fresh, restarts, failed)
 
     noise = differing_plain(first, [fresh, went_on])
     counts = counts_after_a_restart(first, noise)
@@ -96,33 +105,40 @@ def _judge(case: Case, kills: list[int]) -> Report:
             start = launch.main.start
             if start and restart is not failed:
                 keeping = replace(
-                    case.up_to(difference), focus=start["at"], census=list(went_on.main.censuses)
+                    baseline.up_to(difference), focus=start["at"], inventory=list(went_on.main.inventories)
                 )
-                went_on = _sound(lab.launch("keeping the values", keeping, went_on.conditions), "the script")
+                went_on = _sound(
+                    launcher.launch("keeping the values", keeping, went_on.conditions), "the script"
+                )
             unsteady = suspects.unsteady(went_on.ranks[difference.rank], fresh.ranks[difference.rank])
-            causes = explain.why_resume_diverges(case, restart, went_on, difference, counts, unsteady)
-            return _differs("resume-diverges", f"{killed}, {difference.text}", case, difference, causes)
+            causes = why_resume_diverges(baseline, restart, went_on, difference, counts, unsteady)
+            return _differs("resume-diverges", f"{killed}, {difference.text}", baseline, difference, causes)
         _sound(launch, f"{killed} and restarted, the script")
         if _started_over(launch):
             reason = f"{killed}, the script started over without loading a snapshot, so no resume was tried"
             raise _inconclusive(reason, launch)
-    return _latent(case, went_on, restarts) or _identical(case, went_on, restarts, noise, notes)
+    return _latent(baseline, went_on, restarts) or _identical(baseline, went_on, restarts, noise, notes)
 
 
-def _kill_and_restart(case: Case, launch: Launch, kills: list[int]) -> tuple[list[Restart], Restart | None]:
+def _kill_and_restart(
+    baseline: Baseline, launch: Launch, kills: list[int]
+) -> tuple[list[Restart], Restart | None]:
     """One run, in as many launches as it takes; and the restart at which it went wrong."""
     restarts: list[Restart] = []
-    counts = counts_between_fresh_runs(case.first)
+    counts = counts_between_fresh_runs(baseline.first)
     while launch.main.end and launch.main.end["why"] == "killed":
         dump = launch.main.all("dump")[-1]
-        kill = next((at for at in kills if at > dump["at"]), case.first.main.furthest + 2)
-        contents, conditions = case.lab.save(launch), case.lab.conditions(launch.conditions.directory)
+        kill = next((at for at in kills if at > dump["at"]), baseline.first.main.furthest + 2)
+        contents, conditions = (
+            baseline.launcher.save(launch),
+            baseline.launcher.conditions(launch.conditions.directory),
+        )
         why = f"restart after {dump['word']} {dump['step']}"
-        launch = case.lab.launch(why, replace(case.plan, kill=kill), conditions, contents)
+        launch = baseline.launcher.launch(why, replace(baseline.plan, kill=kill), conditions, contents)
         restarts.append(Restart(dump["step"], contents, launch))
         if launch.trouble or not launch.ranks or _started_over(launch):
             return restarts, restarts[-1]
-        if first_difference(case.first, launch, counts):
+        if first_difference(baseline.first, launch, counts):
             return restarts, restarts[-1]
     if not restarts:
         raise _inconclusive("run again, the script made no dump that it could be killed after", launch)
@@ -130,51 +146,53 @@ def _kill_and_restart(case: Case, launch: Launch, kills: list[int]) -> tuple[lis
 
 
 def _run_without_dumps(
-    case: Case, fresh: Launch, restarts: list[Restart], failed: Restart | None
+    baseline: Baseline, fresh: Launch, restarts: list[Restart], failed: Restart | None
 ) -> tuple[Launch, list[str]]:
-    """A run that is never killed, with a census wherever the one that was killed took one."""
-    lab, first = case.lab, case.first
+    """A run that is never killed, with an inventory wherever the one that was killed took one."""
+    launcher, first = baseline.launcher, baseline.first
     launches = [fresh, *(restart.launch for restart in restarts)]
     plan = replace(
-        case.plan, census=[name for it in launches for trace in it.ranks for name in trace.censuses]
+        baseline.plan, inventory=[name for it in launches for trace in it.ranks for name in trace.inventories]
     )
-    conditions = lab.conditions(fresh.conditions.directory)  # so that no path passes for a lost value
+    conditions = launcher.conditions(fresh.conditions.directory)  # so that no path passes for a lost value
     if failed and failed.launch.ranks and failed.launch.main.start:
         plan = replace(plan, focus=failed.launch.main.start["at"])
         # If it was the restart's hash order that mattered, this run will differ as well.
         conditions = replace(conditions, hash_seed=failed.launch.conditions.hash_seed)
-    quiet = lab.launch("run without dumps", replace(plan, skip_dumps=True), conditions)
+    quiet = launcher.launch("run without dumps", replace(plan, skip_dumps=True), conditions)
     difference = first_difference(first, quiet, counts_between_fresh_runs(first))
     if quiet.ranks and not quiet.trouble and not difference:
         return quiet, []
 
-    dumps = explain.dumps_before(case, difference) if difference else []
+    dumps = dumps_before(baseline, difference) if difference else []
     around = [f"{when} {at}" for at in dumps for when in ("before", "after")]
-    again = lab.launch("run with dumps again", replace(plan, census=plan.census + around), conditions)
-    _require_repeat(case, _sound(again, "run again, the script"))
+    again = launcher.launch(
+        "run with dumps again", replace(plan, inventory=plan.inventory + around), conditions
+    )
+    _require_repeat(baseline, _sound(again, "run again, the script"))
     dumped = first.main.all("dump")[0]["time"]
     reads = [load["at"] for load in first.main.all("load") if load["time"] > dumped]
     ended = difference and difference.at >= first.main.furthest
     if difference and not dumps:  # it came before any dump, and only sometimes
-        _require_repeat(case, quiet)
+        _require_repeat(baseline, quiet)
     if difference and not any(at <= difference.at or ended for at in reads):
-        causes = explain.why_dumping_matters(again, dumps)
+        causes = why_dumping_matters(again, dumps)
         summary = f"a run whose dumps are skipped {difference.text}"
-        raise _Verdict(_differs("dump-changes-run", summary, case, difference, causes))
+        raise _Verdict(_differs("dump-changes-run", summary, baseline, difference, causes))
     return again, [
         "the script needs its own dumps to go on, so a run without them was compared only that far"
     ]
 
 
-def _require_repeat(case: Case, other: Launch) -> None:
-    if difference := first_difference(case.first, other, counts_between_fresh_runs(case.first)):
-        causes = explain.why_not_repeatable(case, other.conditions, difference)
+def _require_repeat(baseline: Baseline, other: Launch) -> None:
+    if difference := first_difference(baseline.first, other, counts_between_fresh_runs(baseline.first)):
+        causes = why_not_repeatable(baseline, other.conditions, difference)
         raise _Verdict(
-            _differs("not-repeatable", f"a second run {difference.text}", case, difference, causes)
+            _differs("not-repeatable", f"a second run {difference.text}", baseline, difference, causes)
         )
 
 
-def _latent(case: Case, went_on: Launch, restarts: list[Restart]) -> Report | None:
+def _latent(baseline: Baseline, went_on: Launch, restarts: list[Restart]) -> Report | None:
     for rank, trace in enumerate(went_on.ranks):
         if found := suspects.latent(trace, [restart.launch.ranks[rank] for restart in restarts]):
             start, names = found[0][0].start, [suspect.was.label for _, suspect in found]
@@ -184,24 +202,24 @@ def _latent(case: Case, went_on: Launch, restarts: list[Restart]) -> Report | No
                 f"killed after {start['word']} {start['step']}, loses {', '.join(names)}{where}; "
                 "the registered bits have not moved yet"
             )
-            difference = Difference(start["at"], start["step"], names, "", rank)
-            return _differs("resume-diverges", summary, case, difference, [it.cause() for _, it in found])
+            difference = Divergence(start["at"], start["step"], names, "", rank)
+            return _differs("resume-diverges", summary, baseline, difference, [it.cause() for _, it in found])
     return None
 
 
 def _identical(
-    case: Case, went_on: Launch, restarts: list[Restart], noise: set[str], notes: list[str]
+    baseline: Baseline, went_on: Launch, restarts: list[Restart], noise: set[str], notes: list[str]
 ) -> Report:
-    if not (moving(case.first, "bits") or moving(case.first, "plain")):
+    if not (moving(baseline.first, "bits") or moving(baseline.first, "plain")):
         raise _inconclusive(
             "nothing that is registered ever changes, so there is nothing to compare", went_on
         )
-    end = max(case.first.main.all("reached", "end"), key=lambda it: it["at"])
+    end = max(baseline.first.main.all("reached", "end"), key=lambda it: it["at"])
     killed = ", ".join(str(restart.killed) for restart in restarts)
     ranks = f" on {len(went_on.ranks)} ranks" if len(went_on.ranks) > 1 else ""
     summary = f"{end['step']} {end['word']}s{ranks} repeat, and resume exactly after kills at {killed}"
     lost = suspects.bystanders(went_on.main, [restart.launch.main for restart in restarts])
-    lost += map(label, sorted(differing_plain(case.first, [it.launch for it in restarts]) - noise))
+    lost += map(label, sorted(differing_plain(baseline.first, [it.launch for it in restarts]) - noise))
     if noise:
         notes = [*notes, f"saved, and different in each run: {listed(sorted(map(label, noise)))}"]
     if lost:
@@ -212,8 +230,10 @@ def _identical(
     return Report("identical", summary, notes=notes)
 
 
-def _differs(verdict: str, summary: str, case: Case, difference: Difference, causes: list[Cause]) -> Report:
-    rank, world = None, len(case.first.ranks)
+def _differs(
+    verdict: str, summary: str, baseline: Baseline, difference: Divergence, causes: list[Cause]
+) -> Report:
+    rank, world = None, len(baseline.first.ranks)
     if world > 1:  # a collective spreads one rank's fault to all within the step, so the cause tells more
         rank = next(iter(causes[0].ranks if causes else ()), difference.rank)
         causes = [

@@ -8,8 +8,8 @@ sets a seed that comes from the clock apart from a timer.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .protocol import STREAMS, Line
-from .report import Cause
+from ..protocol import STREAMS, TracedLine
+from ..report import Cause
 
 _WEIGHT = {"!": 3, "+": 2}  # by a mark's prefix
 _BRANCH = 1
@@ -24,7 +24,7 @@ _ANY_FIX = "give it a seed, such as state.generator(name) or state.numpy_generat
 
 @dataclass(eq=False)
 class _Origin:
-    line: Line
+    line: TracedLine
     names: list[str] = field(default_factory=list)
     ranks: set[int] = field(default_factory=set)
     weight: int = 0  # of the gravest value that descends from it
@@ -41,7 +41,7 @@ class _Origin:
         return Cause([line.site, *names[:1]], text, fix, ranks=sorted(self.ranks))
 
 
-def origins(one: list[Line], other: list[Line]) -> list[Cause]:
+def origins(one: list[TracedLine], other: list[TracedLine]) -> list[Cause]:
     """`one` is in the order in which statements ended, so a call comes after what it called."""
     ours, theirs = {line.key: line for line in one}, {line.key: line for line in other}
     by_site: dict[str, _Origin] = {}
@@ -56,7 +56,7 @@ def origins(one: list[Line], other: list[Line]) -> list[Cause]:
             name: (mark[1:], twin[name][1:]) for name, mark in mine.items() if twin.get(name, mark) != mark
         }
 
-    def inherited(line: Line) -> set[_Origin]:
+    def inherited(line: TracedLine) -> set[_Origin]:
         found: set[_Origin] = set()
         for pair in differing(line.read, theirs[line.key].read).values():
             if pair not in descent:
@@ -68,7 +68,7 @@ def origins(one: list[Line], other: list[Line]) -> list[Cause]:
             found |= descent[pair]
         return found
 
-    def origin_at(line: Line) -> _Origin:
+    def origin_at(line: TracedLine) -> _Origin:
         origin = by_site.setdefault(line.site, _Origin(line))
         origin.ranks.add(line.rank)
         return origin

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from ..state import State
-from .inside import hooks
-from .inside.source import disown_unrelated_modules
-from .lab import Process, Start
+from ...state import State
+from ..inside import observer
+from ..inside.source import disown_unrelated_modules
+from .launcher import Process, Starter
 
 
 class _Child:
@@ -27,12 +27,12 @@ class _Child:
         return self._process.exitcode
 
 
-def function_starter(script: Callable[[str], object]) -> Start:
+def function_starter(script: Callable[[str], object]) -> Starter:
     """`script` gets what `{dir}` stands for. A fork costs no imports, but no accelerator survives one."""
     forks = sys.platform == "linux" and not torch.accelerator.is_available()
     context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
     if forks:
-        for name in ("torch._dynamo", "reprostate.run", "reprostate.verify.inside.watch"):
+        for name in ("torch._dynamo", "reprostate.run"):
             importlib.import_module(name)  # or each child would
 
     def start(directory: str, variables: Mapping[str, str], output: Path) -> Process:
@@ -53,5 +53,5 @@ def _run(script: Callable[[str], object], directory: str, variables: Mapping[str
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     State.reset()
     disown_unrelated_modules()
-    hooks.attach()
+    observer.attach()
     script(directory)

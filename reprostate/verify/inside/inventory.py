@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import SequentialSampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...capture import is_atom
 from ...engine import Engine
+from ...internals.progress import iterates_over
 from ...seeds import get_state, set_state
-from ..protocol import IN_A_LOOP, STREAMS, Entry
-from .marks import CODE, SEQUENCES, Marker, kind_of, place_of
-from .reach import Node, is_data, is_record, reach
+from ..protocol import IN_A_LOOP, STREAMS, Variable
+from .kinds import CODE, SEQUENCES, kind_of, place_of
+from .marks import Marker
+from .reach import Reached, is_data, is_record, reach
 
 _MARKER = Marker(limit=4096, depth=0, grads=False)
 _CONTAINERS = (dict, set, *SEQUENCES)
@@ -28,7 +29,7 @@ _WITH_STATE_DICT = ("module", "optimizer", "scheduler", "scaler", "loader")
 _MOST_KEPT = 256 << 20  # bytes of one value
 
 
-def census(engine: Engine, extra: dict[str, Any]) -> dict[str, Entry]:
+def inventory(engine: Engine, extra: dict[str, Any]) -> dict[str, Variable]:
     nodes, _ = reach(engine, extra)
     # A stock loader draws a seed for its workers at each loop, which matters little when it does not shuffle.
     idle = {
@@ -48,11 +49,11 @@ def census(engine: Engine, extra: dict[str, Any]) -> dict[str, Entry]:
         key = node.path.rpartition("\t")[2]
         identity = f"{key} {mark}" if is_atom(value) or kind in ("code", "object") else str(id(value))
         foreign = node.foreign or id(value) in idle
-        entries[node.path] = Entry(node.label, node.where, kind, mark, text, identity, node.owner, foreign)
+        entries[node.path] = Variable(node.label, node.where, kind, mark, text, identity, node.owner, foreign)
     return entries
 
 
-def _describe(node: Node) -> tuple[str, str, str]:
+def _describe(node: Reached) -> tuple[str, str, str]:
     value, name = node.value, type(node.value).__name__
     if node.path == STREAMS:
         return "streams", _MARKER.whole(value.states()), ""
@@ -84,8 +85,7 @@ def _describe(node: Node) -> tuple[str, str, str]:
 
 def _is_being_read(loader: Any) -> bool:
     """A `for` loop keeps its iterator where no name leads."""
-    iterators = (it for it in gc.get_objects() if issubclass(type(it), _BaseDataLoaderIter))
-    return any(it._index_sampler is loader._index_sampler for it in iterators)
+    return any(iterates_over(it, loader) for it in gc.get_objects())
 
 
 def _a(name: str) -> str:
@@ -112,7 +112,7 @@ def keep(engine: Engine, extra: dict[str, Any], file: Path) -> None:
     file.write_bytes(pickle.dumps(kept))  # which writes each shared value once
 
 
-def _pack(node: Node) -> bytes:
+def _pack(node: Reached) -> bytes:
     value, kind = node.value, kind_of(node.value)
     if node.path == STREAMS:
         value = value.get()

@@ -5,26 +5,26 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from .compare import Counts, Difference, first_difference
-from .lab import Lab
+from ..compare import Counts, Divergence, first_difference
+from ..launching.launcher import Launcher
+from ..launching.traces import Conditions, Launch
+from ..protocol import STREAMS, LaunchPlan, TracedLine, moment
+from ..report import Cause
 from .origins import origins
-from .protocol import STREAMS, Line, Plan, moment
-from .report import Cause
 from .suspects import Suspect, differences, ranked, stock_loaders
-from .trace import Conditions, Launch
 
 _MOST_TRIALS = 10
 
 
 @dataclass(frozen=True)
-class Case:
+class Baseline:
     """A script, its first run, and the plan by which later launches keep to that run."""
 
-    lab: Lab
+    launcher: Launcher
     first: Launch
-    plan: Plan
+    plan: LaunchPlan
 
-    def up_to(self, difference: Difference) -> Plan:
+    def up_to(self, difference: Divergence) -> LaunchPlan:
         return replace(self.plan, until=min(difference.at + 1, self.plan.until or 0))
 
 
@@ -35,16 +35,16 @@ class Restart:
     launch: Launch
 
 
-def why_not_repeatable(case: Case, other: Conditions, difference: Difference) -> list[Cause]:
-    plan = replace(case.up_to(difference), lines=difference.at)
+def why_not_repeatable(baseline: Baseline, other: Conditions, difference: Divergence) -> list[Cause]:
+    plan = replace(baseline.up_to(difference), lines=difference.at)
     why = "following two runs line by line"
-    one, two = (case.lab.launch(why, plan, it) for it in (case.first.conditions, other))
+    one, two = (baseline.launcher.launch(why, plan, it) for it in (baseline.first.conditions, other))
     return origins(one.lines, two.lines)
 
 
-def dumps_before(case: Case, difference: Difference) -> list[int]:
+def dumps_before(baseline: Baseline, difference: Divergence) -> list[int]:
     """The likeliest to have done it come first."""
-    positions = sorted({it["at"] for it in case.first.main.all("dump") if it["at"] <= difference.at})
+    positions = sorted({it["at"] for it in baseline.first.main.all("dump") if it["at"] <= difference.at})
     return list(dict.fromkeys(positions[:-4:-1] + positions[:1]))
 
 
@@ -53,7 +53,7 @@ def why_dumping_matters(dumping: Launch, positions: list[int]) -> list[Cause]:
     for at in positions:
         before, after = moment("before", at), moment("after", at)
         by_rank = [
-            differences(*(it.censuses.get(name, {}) for name in (before, after))) for it in dumping.ranks
+            differences(*(it.inventories.get(name, {}) for name in (before, after))) for it in dumping.ranks
         ]
         for it in _merged(by_rank):
             was, now = it.was, it.now.text if it.now else "nothing"
@@ -66,10 +66,10 @@ def why_dumping_matters(dumping: Launch, positions: list[int]) -> list[Cause]:
 
 
 def why_resume_diverges(
-    case: Case,
+    baseline: Baseline,
     restart: Restart,
     went_on: Launch,
-    difference: Difference,
+    difference: Divergence,
     counts: Counts,
     noise: Collection[str],
 ) -> list[Cause]:
@@ -86,22 +86,24 @@ def why_resume_diverges(
         ranked(ours, theirs, noise) for ours, theirs in zip(went_on.ranks, restored.ranks, strict=False)
     ]
     suspects = _merged(by_rank)
-    plan = replace(case.up_to(difference), focus=start["at"], donor=str(went_on.folder))
+    plan = replace(baseline.up_to(difference), focus=start["at"], donor=str(went_on.folder))
 
     def rerun(why: str, chosen: Collection[Suspect]) -> Launch:
         paths = [path for suspect in chosen for path in suspect.paths]
         carry = {str(rank): paths for rank in range(len(by_rank)) if paths}
-        return case.lab.launch(why, replace(plan, carry=carry), restored.conditions, restart.contents)
+        return baseline.launcher.launch(
+            why, replace(plan, carry=carry), restored.conditions, restart.contents
+        )
 
     def cures(chosen: list[Suspect]) -> bool:
         names = f"`{chosen[0].was.label}`" if len(chosen) == 1 else f"{len(chosen)} suspects"
         trial = rerun(f"carrying {names} across the restart", chosen)
         # It runs one step past the difference, which carrying the batch in hand would only put off.
-        differs = first_difference(case.first, trial, counts, whole=False)
+        differs = first_difference(baseline.first, trial, counts, whole=False)
         return bool(trial.ranks) and not trial.trouble and not differs
 
     @cache
-    def lines_between() -> tuple[list[Line], list[Line]]:
+    def lines_between() -> tuple[list[TracedLine], list[TracedLine]]:
         return went_on.lines, rerun("following the lines after the load", []).lines
 
     proven = _needed(suspects, cures)
@@ -152,7 +154,7 @@ def _needed(suspects: list[Suspect], cures: Callable[[list[Suspect]], bool]) -> 
     return suspects[:high] + needed
 
 
-def _with_lines(cause: Cause, name: str, went_on: list[Line], restored: list[Line]) -> Cause:
+def _with_lines(cause: Cause, name: str, went_on: list[TracedLine], restored: list[TracedLine]) -> Cause:
     """Name the statement that changes a saved thing in just one of the runs, before the next step."""
     ours, theirs = ([line for line in lines if name in line.wrote] for lines in (went_on, restored))
     what = "moves the random streams" if name == STREAMS else f"changes `{name}`"

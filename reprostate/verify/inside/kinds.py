@@ -1,0 +1,76 @@
+"""What sort of thing a live value is, and what can be read from it without running the script's code."""
+
+import logging
+import random
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from io import IOBase
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from ...data import DataLoader
+from ...ema import EMA
+from ...internals.progress import batches_given
+from ...introspect import attributes, is_ours, is_users_class
+from ...seeds import GENERATORS
+
+SEQUENCES = (list, tuple, deque)
+CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
+_PLUMBING = ("logging", "threading", "_thread", "multiprocessing", "concurrent", "queue", "_pytest", "rich")
+_KINDS = {
+    "module": (nn.Module, EMA),
+    "scheduler": (LRScheduler,),
+    "scaler": (torch.GradScaler,),
+    "generator": GENERATORS,
+    "loader": (DataLoader,),
+    "stock loader": (torch.utils.data.DataLoader,),
+    "tensor": (torch.Tensor, np.ndarray),
+    "optimizer": (torch.optim.Optimizer,),
+}
+
+
+def kind_of(value: object) -> str | None:
+    """Of the values whose state is known without asking them."""
+    return _kind_of_class(type(value))  # type: ignore[arg-type]
+
+
+@cache
+def _kind_of_class(cls: type) -> str | None:
+    kinds = (kind for kind, classes in _KINDS.items() if issubclass(cls, classes))
+    return None if cls is random.SystemRandom else next(kinds, None)
+
+
+def held_by(value: object) -> dict[str, Any]:
+    """An instance's attributes. Those of a logger, a lock or a file are no part of any training."""
+    cls = type(value)
+    if issubclass(cls, (logging.Logger, IOBase)) or str(cls.__module__).partition(".")[0] in _PLUMBING:
+        return {}
+    return attributes(value)
+
+
+def is_machinery(value: object) -> bool:
+    """Ours, such as the State: its private attributes are not the script's business."""
+    code = getattr(getattr(type(value), "__init__", None), "__code__", None)
+    ours = type(value).__module__.partition(".")[0] == "reprostate" or (code and is_ours(code.co_filename))
+    return bool(ours) and not is_users_class(type(value))
+
+
+def place_of(value: Any) -> object:
+    """How far an iterator or an open file has come, or None for any other value."""
+    if isinstance(value, GeneratorType):
+        return value.gi_frame.f_lasti if value.gi_frame else -1
+    if isinstance(value, IOBase):
+        raw = getattr(value, "buffer", value)  # text that is being iterated over refuses to tell
+        return raw.tell() if not raw.closed and raw.readable() and raw.seekable() else None
+    if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return value.__reduce__()[1:]
+    return batches_given(value)

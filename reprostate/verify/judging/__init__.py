@@ -1,0 +1,1 @@
+"""Decide which launches to make, and what their differences mean."""

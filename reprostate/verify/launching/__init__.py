@@ -1,0 +1,1 @@
+"""Start a script, watch over its processes, and read what they recorded."""

@@ -11,6 +11,7 @@ from .reading.catalog import stored_in
 from .reading.opening import is_encrypted, open_snapshot
 from .reading.reader import Listing, Reader
 from .reading.view import Snapshot
+from .storage.locks import locked
 from .storage.names import LOCK, is_ours, is_reserved
 from .storage.store import PathLike, Store, is_url, normalise, storage_errors, store_at
 from .tensors.dense import checksum
@@ -42,6 +43,7 @@ __all__ = [
     "is_reserved",
     "is_snapshot",
     "is_url",
+    "locked",
     "normalise",
     "open_snapshot",
     "storage_errors",

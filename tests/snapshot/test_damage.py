@@ -141,8 +141,8 @@ def test_vast_strides_cause_no_vast_allocation(tmp_path):
 
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
-    rewrite(dump(tmp_path, **version(1)), reprostate=lambda version: 2)
-    with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
+    rewrite(dump(tmp_path, **version(1)), reprostate=lambda version: version + 1)
+    with pytest.raises(UsageError, match=rf"format {manifest.VERSION + 1}.*Upgrade"):
         Snapshot(tmp_path)
 
 

@@ -106,7 +106,7 @@ DAMAGED = [
 ]
 
 
-@pytest.fixture(params=range(1, VERSION + 1))
+@pytest.fixture(params=[1])
 def folder(request):
     return FIXTURES / f"format-{request.param}"
 
@@ -142,6 +142,11 @@ def test_a_damaged_snapshot_gives_its_error(folder, name, error, message):
     assert is_snapshot(folder / name) == (error is CorruptSnapshotError)
     with pytest.raises(error, match=message):
         Snapshot(folder / name).check()
+
+
+def test_a_reader_tells_the_format_that_it_read(folder, tmp_path):
+    with open_snapshot(folder / "good") as old, open_snapshot(dump(tmp_path)) as new:
+        assert (f"format-{old.version}", new.version) == (folder.name, VERSION)
 
 
 def test_a_digest_stays_the_same_from_release_to_release():

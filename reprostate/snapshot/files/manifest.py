@@ -20,7 +20,7 @@ from ..storage.names import MANIFEST, MARKER, is_ours
 from ..storage.store import Store
 from .crypto import SALT, MasterKey, Secret, nonce
 
-VERSION = 1
+VERSION = 2
 MAX_SIZE = 1 << 30
 _CHECKSUM = 16
 
@@ -80,6 +80,7 @@ class Manifest:
 
     path: str
     data: bytes
+    version: int
     files: list[DataFile]
     salt: bytes | None
     _name: str
@@ -119,10 +120,10 @@ class Manifest:
             require(all(is_ours(file.name) for file in files), "it names a file that is not a snapshot's")
             require(all(type(file.checksum) is bytes for file in files), "a malformed checksum")
             if outer["encryption"] is None:
-                return cls(path, data, files, None, "", outer["body"])
+                return cls(path, data, version, files, None, "", outer["body"])
             salt, name = outer["encryption"]["salt"], outer["encryption"]["name"]
             require(type(salt) is bytes and len(salt) == SALT and name.startswith("manifest "), "a bad salt")
-            return cls(path, data, files, salt, name, outer["body"])
+            return cls(path, data, version, files, salt, name, outer["body"])
 
     @property
     def checksum(self) -> bytes:
@@ -154,7 +155,7 @@ class Manifest:
 
         rows = [(file.name, file.size, file.checksum) for file in self.files]
         try:
-            return key.cipher(self._name).decrypt(nonce(0), self._body, pack((VERSION, rows)))
+            return key.cipher(self._name).decrypt(nonce(0), self._body, pack((self.version, rows)))
         except InvalidTag:
             raise WrongKeyError(
                 f"The key does not open the snapshot {self.path!r}: it is not the one given to dump, "

@@ -55,9 +55,9 @@ def open_reader(path: PathLike, secret: Secret | None, writer: Writer | None, te
                 manifest = Manifest.read(store)
                 check_key_use(store.path, manifest.salt, secret)
                 header, shares = manifest.unlock(derive(secret, manifest.salt) if secret else None)
-                summary = manifest.checksum, manifest.salt, header, len(shares), shares[0]
+                summary = manifest.checksum, manifest.version, manifest.salt, header, len(shares), shares[0]
                 handouts = [shares[rank] if 0 < rank < len(shares) else None for rank in range(team.size)]
-        stamp, salt, header, world_size, first = team.broadcast(summary)
+        stamp, version, salt, header, world_size, first = team.broadcast(summary)
         mine = team.scatter(handouts)
         with team.together(), storage_errors("read", store.path):
             check_key_use(store.path, salt, secret)
@@ -70,7 +70,7 @@ def open_reader(path: PathLike, secret: Secret | None, writer: Writer | None, te
             fetch = functools.partial(_fetch, at_hand, store, stamp, held.key)
             catalog = Catalog(f"{store.path}/{MANIFEST}", header, world_size, fetch, bool(salt))
         if team.maximum([not in_time]) == [0]:
-            return Reader(held, catalog)
+            return Reader(held, catalog, version)
         held.close()
     raise replaced(store.path)
 

@@ -43,9 +43,10 @@ class _Copy(NamedTuple):
 class Reader:
     """One snapshot, as it was when opened."""
 
-    def __init__(self, held: HeldFiles, catalog: Catalog) -> None:
+    def __init__(self, held: HeldFiles, catalog: Catalog, version: int) -> None:
         self.held, self.catalog = held, catalog
         self.path = held.store.path
+        self.version = version  # of the format that it was written in
         self.header = catalog.header
         self.world_size = catalog.world_size
 

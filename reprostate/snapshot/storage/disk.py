@@ -5,18 +5,16 @@ import errno
 import fcntl
 import os
 import stat
-import time
 from collections.abc import Hashable, Iterable, Iterator
 from typing import BinaryIO
 
+from .locks import locked
 from .names import LOCK, new_name
+from .posix import opened, where_supported
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_FROM = 1 << 20
 _PAGE = 4096
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
-
-_turns: dict[tuple[int, str], object] = {}
 
 
 class DiskStore:
@@ -42,16 +40,16 @@ class DiskStore:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        # A POSIX record lock belongs to a process: forked children never hold it, but all threads do.
-        with _turn_among_threads(self.path):
+        with contextlib.ExitStack() as stack:
             while True:
-                with _opened(self._at(LOCK), os.O_RDWR | os.O_CREAT) as fd:
-                    with _where_supported():
-                        fcntl.lockf(fd, fcntl.LOCK_EX)
-                    if self.stamp(LOCK) == _stamp(os.fstat(fd)):
-                        yield
-                        return
-                self.create()  # the holder that we waited for deleted the snapshot
+                try:
+                    stack.enter_context(locked(self._at(LOCK)))
+                    break
+                except FileNotFoundError:  # the holder that we waited for deleted the snapshot
+                    if os.path.islink(self._at(LOCK)):
+                        raise
+                    self.create()
+            yield
 
     def names(self) -> list[str]:
         return os.listdir(self.path)
@@ -82,7 +80,7 @@ class DiskStore:
         return open(fd, "rb", buffering=0), _stamp(status)
 
     def write(self, name: str, size: int, chunks: Iterable[memoryview]) -> None:
-        with _opened(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        with opened(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             # Direct I/O spares a copy, and leaves the page cache to the training data.
             direct = size >= _DIRECT_FROM and _set_direct(fd, True)
             for chunk in chunks:
@@ -111,7 +109,7 @@ class DiskStore:
                 return False
         if self.stamp(name) != stamp:
             return False
-        with _opened(self._at(name), os.O_RDONLY) as fd:
+        with opened(self._at(name), os.O_RDONLY) as fd:
             _sync(fd)  # a file that we only checked may be someone's fresh copy
         return True
 
@@ -140,40 +138,9 @@ def _stamp(status: os.stat_result) -> Hashable:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@contextlib.contextmanager
-def _turn_among_threads(path: str) -> Iterator[None]:
-    place, ticket = (os.getpid(), os.path.realpath(path)), object()
-    try:
-        while _turns.setdefault(place, ticket) is not ticket:
-            time.sleep(0.005)
-        yield
-    finally:
-        if _turns.get(place) is ticket:
-            del _turns[place]
-
-
-@contextlib.contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags, 0o666)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextlib.contextmanager
-def _where_supported() -> Iterator[None]:
-    """Some network and FUSE file systems have no locks, no direct I/O, or no sync for a directory."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
 def _set_direct(fd: int, direct: bool) -> bool:
     """Whether direct I/O is now on."""
-    with _where_supported():
+    with where_supported():
         fcntl.fcntl(fd, fcntl.F_SETFL, _DIRECT if direct else 0)
         return direct and bool(_DIRECT)
     return False
@@ -182,10 +149,10 @@ def _set_direct(fd: int, direct: bool) -> bool:
 def _sync(fd: int) -> None:
     os.fsync(fd)
     if full := getattr(fcntl, "F_FULLFSYNC", None):  # macOS's fsync stops at the drive's cache
-        with _where_supported():
+        with where_supported():
             fcntl.fcntl(fd, full)
 
 
 def _sync_directory(path: str) -> None:
-    with _opened(path, os.O_RDONLY) as fd, _where_supported():
+    with opened(path, os.O_RDONLY) as fd, where_supported():
         _sync(fd)

@@ -1,0 +1,40 @@
+import errno
+import fcntl
+import os
+from unittest import mock
+
+import pytest
+
+from reprostate.snapshot import Writer, copy_snapshot, delete_snapshot, locked
+from tests.processes import in_child
+from tests.snapshot.helpers import dump, leftovers, version, version_at
+
+
+def is_free(path):
+    try:
+        with locked(path, wait=0.01) as held:
+            return held
+    except TimeoutError:
+        return False
+
+
+def test_a_lock_keeps_out_this_process_and_others_until_it_is_left(tmp_path):
+    path = str(tmp_path / "lock")
+    with locked(path) as held:
+        assert held and not is_free(path)
+        assert not in_child(is_free, path)  # so the attempt above did not give it up
+    assert is_free(path) and in_child(is_free, path)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524])
+def test_snapshots_need_neither_locks_nor_links(tmp_path, monkeypatch, code):
+    for module, name in [(fcntl, "flock"), (fcntl, "lockf"), (os, "link"), (os, "symlink")]:
+        monkeypatch.setattr(module, name, mock.Mock(side_effect=OSError(code, os.strerror(code))))
+    with locked(str(tmp_path / "lock"), wait=0) as held:
+        assert not held
+    writer = Writer()
+    for number in (1, 2):
+        copy_snapshot(dump(tmp_path / str(number), writer=writer, **version(number)), tmp_path / "copy")
+        delete_snapshot(tmp_path / str(number))
+    assert version_at(tmp_path / "copy") == 2 and not leftovers(tmp_path / "copy")
+    assert sorted(os.listdir(tmp_path)) == ["copy", "lock"]

@@ -7,9 +7,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from ..run import list_snapshots, read_config, read_starts
-from ..snapshot import Reader, Tagged, Tree, is_encrypted, stored_in
+from ..snapshot import Reader, Tagged, Tree, stored_in
 from .keys import Keys
-from .opening import locate, opened
+from .opening import is_sealed, locate, opened
 from .text import counted, on_ranks, say, say_json, say_table, shortened
 from .values import as_json, brief, kind_of
 
@@ -51,7 +51,7 @@ def _snapshot_facts(reader: Reader) -> Facts:
             trees.setdefault(name, []).append(tree)
     return {
         "path": reader.path,
-        "encrypted": is_encrypted(reader.path),
+        "encrypted": is_sealed(reader.path),
         "world_size": reader.world_size,
         **{name: as_json(reader.header.get(name), set()) for name in _HEADER},
         "objects": {name: _object_facts(reader, copies) for name, copies in trees.items()},

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import SnapshotNotFoundError, WrongKeyError
+from ..frameworks import is_checkpoint, open_carried
 from ..run import is_run, newest_snapshot
 from ..run.directory.layout import LATEST, broken_link
 from ..snapshot import Reader, Stored, is_encrypted, is_snapshot, normalise, open_snapshot
@@ -33,7 +34,7 @@ class GivenPath(NamedTuple):
 
 def locate(given: str) -> GivenPath:
     path = normalise(given)
-    found = is_snapshot(path)
+    found = is_checkpoint(path) or is_snapshot(path)
     if (run := is_run(path)) or found:
         return GivenPath(path, run, found)
     raise SnapshotNotFoundError(
@@ -41,10 +42,14 @@ def locate(given: str) -> GivenPath:
     )
 
 
+def is_sealed(path: str) -> bool:
+    return not is_checkpoint(path) and is_encrypted(path)
+
+
 @contextlib.contextmanager
 def opened(path: str, keys: Keys, *, plain_too: bool = False) -> Iterator[Reader]:
     """With a key, a plain snapshot is refused as `load` refuses it, unless `plain_too`."""
-    encrypted = is_encrypted(path)
+    encrypted = is_sealed(path)
     if encrypted and not keys:
         raise WrongKeyError(f"The snapshot {path!r} is encrypted. Give --key-file FILE, or set {VARIABLE}.")
     if keys and not (encrypted or plain_too):
@@ -59,7 +64,9 @@ def opened(path: str, keys: Keys, *, plain_too: bool = False) -> Iterator[Reader
                 reader = stack.enter_context(open_snapshot(path, key=key))
                 break
         else:
-            reader = stack.enter_context(open_snapshot(path, key=last))
+            reader = stack.enter_context(
+                open_carried(path) if is_checkpoint(path) else open_snapshot(path, key=last)
+            )
         yield reader
 
 

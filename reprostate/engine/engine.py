@@ -1,7 +1,7 @@
 """Steps, dumps and loads. Each one passes through here, and the observers are told of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ from ..capture import Registry
 from ..errors import MismatchError, columns, warn
 from ..observers import Dump, Load, observers
 from ..seeds import Seed, as_seed
-from ..snapshot import PathLike, Reader, Secret, Writer, normalise, open_snapshot
+from ..snapshot import Contents, PathLike, Reader, Secret, Writer, normalise, open_snapshot
 from .clock import Clock
 from .determinism import Deterministic, environment, make_deterministic, warn_of_changes
 
@@ -85,8 +85,12 @@ class Engine:
         link: bool = True,
         notes: Mapping[str, Any] | None = None,
         then: Callable[[], None] | None = None,
+        write: Callable[[Contents], None] | None = None,
     ) -> None:
-        """`notes` go into the header, and `then` runs once the snapshot is durable. Collective."""
+        """`notes` go into the header, and `then` runs once the snapshot is durable. Collective.
+
+        `write` stores what was captured, in place of the engine's own writer.
+        """
         dump, team = Dump(normalise(path), dict(notes or {})), ranks.team("state")
         for observer in observers():
             observer.before_dump(self, dump)
@@ -98,7 +102,10 @@ class Engine:
                     self.clock.require_whole()
                     header = {**self.clock.header(), "environment": self.environment(), "notes": dump.notes}
                     contents = self.registry.capture(header, self.streams.get())
-                self._writer.write(path, contents, key=key, background=background, link=link, then=then)
+                if write:
+                    write(contents)
+                else:
+                    self._writer.write(path, contents, key=key, background=background, link=link, then=then)
             dump.trees = contents.objects
         for observer in observers():
             observer.after_dump(self, dump)
@@ -113,13 +120,14 @@ class Engine:
         key: Secret | None = None,
         only: Iterable[str] | None = None,
         reshard: bool = False,
+        opened: AbstractContextManager[Reader] | None = None,
     ) -> Load:
-        """Plan, check, and only then apply. Collective."""
+        """Plan, check, and only then apply. `opened` stands for the snapshot at `path`. Collective."""
         names = None if only is None else [only] if isinstance(only, str) else list(only)
         team = ranks.team("state")
         team.meet(f"load({normalise(path)!r})")
         self.wait()
-        with open_snapshot(path, key=key, writer=self._writer, collective=True) as reader:
+        with opened or open_snapshot(path, key=key, writer=self._writer, collective=True) as reader:
             load = Load(reader.path, reader.header, whole=names is None)
             with team.together(), self.streams.preserved():
                 if load.whole:

@@ -25,9 +25,13 @@ from .staging import Staging
 
 
 class Writer:
-    """Writes one snapshot after another, and remembers the last one's files so as not to write them again."""
+    """Writes one snapshot after another, and remembers the last one's files so as not to write them again.
 
-    def __init__(self) -> None:
+    With `apart`, each rank writes to a directory of its own, and the caller puts their files together.
+    """
+
+    def __init__(self, *, apart: bool = False) -> None:
+        self._apart = apart
         self._process = os.getpid()
         self._job: BackgroundJob | None = None
         self._staging = Staging()
@@ -140,8 +144,8 @@ class Writer:
             shares = _gather_shares(share, plan, written, team)
             with phase():
                 if team.rank == 0:
-                    files = {file.name for theirs in shares for file in theirs.files}
-                    current.commit(pack_manifest(header, shares, key), files)
+                    files = written.values() if self._apart else (f for it in shares for f in it.files)
+                    current.commit(pack_manifest(header, shares, key), {file.name for file in files})
                     stack.close()
         # What other ranks wrote is remembered too, so that all plan the next dump alike.
         others = (DataFile("", p.nbytes, b"", blobs[p.numbers[0]].owner, p.table) for p in plan)

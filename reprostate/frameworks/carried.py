@@ -1,0 +1,149 @@
+"""Dump to, and load from, the two places where a checkpoint carries a snapshot.
+
+It lies *beside* the framework's files if the checkpoint is a folder, and *inside* it if it is one dict for
+`torch.save`. Dumps and loads are collective. `held` is a nest of the tensors that the framework stores,
+and `supplied` one of those that the script's set-up makes anew, such as the frozen base of an adapter.
+"""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import live, ranks
+from ..errors import CorruptSnapshotError, SnapshotNotFoundError, warn
+from ..observers import Load
+from ..snapshot import (
+    Contents,
+    PathLike,
+    Reader,
+    Writer,
+    is_reserved,
+    is_snapshot,
+    normalise,
+    open_snapshot,
+    store_at,
+)
+from .holdings import PICKLES, read_pickle, tensors_in, tensors_in_files
+from .reader import CarriedReader
+from .references import with_references
+
+KEY = "reprostate"  # of the sub-folder, and of the entry in the dict
+Notes = Mapping[str, Any] | None
+
+
+def dump_beside(folder: PathLike, held: Any, notes: Notes = None, *, supplied: Any = ()) -> None:
+    path = _beside(folder)
+    live.require_engine().dump(path, notes=notes, write=lambda it: _write(path, it, held, supplied))
+
+
+def has_snapshot_beside(folder: PathLike) -> bool:
+    return is_snapshot(_beside(folder))
+
+
+def load_beside(folder: PathLike, **options: Any) -> Load | None:
+    """Call it after the framework's own load. It warns, and returns None, if there is no snapshot."""
+    if not ranks.team("state").broadcast(has_snapshot_beside(folder)):
+        _warn_of_none(folder)
+        return None
+    return live.require_engine().load(folder, opened=_open_beside(folder, collective=True), **options)
+
+
+def dump_inside(
+    path: PathLike, checkpoint: MutableMapping[str, Any], notes: Notes = None, *, supplied: Any = ()
+) -> None:
+    """Add the entry `KEY` on rank 0. `path` tells the observers where the checkpoint is going."""
+
+    def write(contents: Contents) -> None:
+        # Each rank writes its share to its own memory, so the ranks need no file system in common.
+        with _scratch() as url:
+            _write(url, contents, checkpoint, supplied, apart=True)
+            store = store_at(url)
+            shares = ranks.team("state").gather({name: store.read(name, 2**62) for name in store.names()})
+        checkpoint[KEY] = {
+            name: torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+            for share in shares
+            for name, data in share.items()
+        }
+
+    live.require_engine().dump(path, notes=notes, write=write)
+
+
+def load_inside(path: PathLike, checkpoint: Mapping[str, Any], **options: Any) -> Load | None:
+    """As `load_beside`. Every rank has the whole `checkpoint`, which came from `path`."""
+    if KEY not in checkpoint:
+        _warn_of_none(path)
+        return None
+    return live.require_engine().load(path, opened=_open_inside(path, checkpoint), **options)
+
+
+def is_checkpoint(path: str) -> bool:
+    """Whether `open_carried` is the way to read what is at this local path."""
+    if os.path.isdir(path):
+        return not is_snapshot(path) and has_snapshot_beside(path)
+    return os.path.isfile(path) and path.endswith(PICKLES)
+
+
+def open_carried(path: str) -> AbstractContextManager[Reader]:
+    """The snapshot of a checkpoint, for reading without a State."""
+    if os.path.isdir(path):
+        return _open_beside(path, collective=False)
+    checkpoint = read_pickle(path)
+    if not (isinstance(checkpoint, Mapping) and KEY in checkpoint):
+        raise SnapshotNotFoundError(f"{path!r} was saved without reprostate, so it holds no snapshot.")
+    return _open_inside(path, checkpoint)
+
+
+def _beside(folder: PathLike) -> str:
+    return f"{normalise(folder)}/{KEY}"
+
+
+def _write(path: str, contents: Contents, held: Any, supplied: Any, apart: bool = False) -> None:
+    lighter = with_references(contents, tensors_in(held), tensors_in(supplied), ranks.team("state"))
+    Writer(apart=apart).write(path, lighter)
+
+
+def _warn_of_none(path: PathLike) -> None:
+    warn(
+        f"{os.fspath(path)!r} holds no snapshot of reprostate's. Training goes on from what the framework "
+        "saved, with other batches and random draws than a run that never stopped."
+    )
+
+
+@contextmanager
+def _open_beside(folder: PathLike, collective: bool) -> Iterator[Reader]:
+    held: Iterable[torch.Tensor] = tensors_in_files(folder)
+    with open_snapshot(_beside(folder), collective=collective) as snapshot:
+        yield CarriedReader(normalise(folder), snapshot, held)
+
+
+@contextmanager
+def _open_inside(path: PathLike, checkpoint: Mapping[str, Any]) -> Iterator[Reader]:
+    path, files = normalise(path), checkpoint[KEY]
+    with _scratch() as url:
+        try:
+            for name, data in files.items() if isinstance(files, Mapping) else ():
+                if isinstance(data, torch.Tensor) and data.dtype is torch.uint8 and is_reserved(str(name)):
+                    store_at(url).publish(name, data.cpu().numpy().tobytes())
+            with open_snapshot(url) as snapshot:
+                yield CarriedReader(path, snapshot, tensors_in(checkpoint))
+        except SnapshotNotFoundError as error:
+            raise CorruptSnapshotError(f"The entry {KEY!r} of {path!r} is not a snapshot.") from error
+        except CorruptSnapshotError as error:
+            raise CorruptSnapshotError(str(error).replace(url, path)) from error
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """A folder in this process's memory, of which a kill leaves nothing behind."""
+    store = store_at(f"memory://{KEY}/{secrets.token_hex(8)}")
+    try:
+        yield store.path
+    finally:
+        for name in store.names():
+            store.remove(name)
+        store.vacate()

@@ -1,0 +1,30 @@
+"""What every integration demands of a script, with the line to type if it is missing."""
+
+from typing import Any
+
+from .. import live
+from ..data import DataLoader
+from ..engine import Engine
+from ..errors import UsageError
+
+
+def require_engine(where: str) -> Engine:
+    """`where` completes the advice, as in "before the model is built"."""
+    if (engine := live.engine()) is None:
+        raise UsageError(
+            f"There is no State, so nothing could be resumed exactly. Add this line {where}:\n"
+            "  rs.State(seed=7)  # after `import reprostate as rs`; any int or str is a seed"
+        )
+    return engine
+
+
+def require_loader(loader: object, what: str) -> DataLoader[Any]:
+    """`what` names the loader, as in "The training loader"."""
+    if not isinstance(loader, DataLoader):
+        kind = type(loader)
+        raise UsageError(
+            f"{what} is a {kind.__module__}.{kind.__qualname__}, whose batches a resumed run cannot repeat. "
+            "Use reprostate's, which takes the arguments of torch's:\n"
+            "  rs.DataLoader(dataset, batch_size, ...)"
+        )
+    return loader

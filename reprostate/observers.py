@@ -53,6 +53,9 @@ class Observer:
     def after_interval(self, engine: "Engine") -> None:
         """`state.interval()` has ended cleanly, and has been counted."""
 
+    def before_batch(self, loader: object) -> None:
+        """A loop is about to take a batch from this loader. Raising StopIteration gives it none."""
+
     def before_dump(self, engine: "Engine", dump: Dump) -> None:
         """Nothing has been captured yet."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 
 from ..errors import UsageError
+from ..observers import observers
 from .cursor import END
 from .engine import LoaderEngine
 
@@ -23,6 +24,8 @@ class BatchIterator(Iterator[Any]):
             self._cursor.lent, self._cursor.once = True, not endless
 
     def __next__(self) -> Any:
+        for observer in observers():
+            observer.before_batch(self._loader)
         spec = self._engine.spec
         if spec.name is not None and self._cursor is not self._engine.cursor and not self._over:
             if self._started:

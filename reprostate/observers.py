@@ -65,6 +65,12 @@ class Observer:
     def after_load(self, engine: "Engine", load: Load) -> None:
         """The objects have been restored."""
 
+    def logged(self, engine: "Engine", stream: str, values: Mapping[str, Any]) -> None:
+        """A run has been given these metrics. Only rank 0, whose values are kept, is told."""
+
+    def scored(self, engine: "Engine", score: float) -> None:
+        """A run has been given a score for this step's snapshot."""
+
     def snapshot_opened(self) -> None:
         """The script has opened a `Snapshot` to read from."""
 

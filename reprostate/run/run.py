@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
+from ..observers import observers
 from ..snapshot import PathLike, Secret
 from .arguments.options import RunOptions
 from .arguments.retention import EarlyStopping, Keep
@@ -181,6 +182,8 @@ class Run:
         start.loop.reported = True
         if start.metrics and row:
             start.metrics.log(start.boundary.logged_step, stream, row)
+            for observer in observers():
+                observer.logged(start.context.engine, stream, row)
 
     def save(self, score: float | None = None) -> None:
         """Have a snapshot of this step written when it ends, with a score for `KeepBest` and `EarlyStopping`.
@@ -194,6 +197,8 @@ class Run:
             start.requests.score = start.requests.score if number is None else float(number)
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"A score is one number, not {score!r:.60}.") from None
+        for observer in observers() if number is not None else ():
+            observer.scored(start.context.engine, float(number))
         start.requests.save = start.loop.reported = True
         if start.boundary.is_between_steps and (start.context.team.size == 1 or not start.saver.is_dumped):
             start.boundary.cross(Crossing.OUTSIDE_LOOP)

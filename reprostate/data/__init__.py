@@ -4,6 +4,7 @@ A `DataLoader` is the public face of an engine, which keeps a cursor, which take
 the `sources`. Those use `fetching`, `parts` and `randomness`, and know the loader only by its `spec`.
 """
 
+from .iterator import BatchIterator
 from .loader import (
     DataLoader,
     bind,
@@ -17,6 +18,7 @@ from .loader import (
 from .split import random_split
 
 __all__ = [
+    "BatchIterator",
     "DataLoader",
     "bind",
     "is_epoch_used_up",

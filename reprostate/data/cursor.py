@@ -37,14 +37,14 @@ class Cursor:
         self._transformed = False
         self._seeder = Seeder({"batch_transform": spec.batch_transform})
 
-    def take(self) -> Any:
+    def take(self, wanted: bool = True) -> Any:
         """The next batch of this epoch; or END, and the next epoch begins."""
         self.in_loop = False  # a loop that the loader's own error ends may be started again
         head = self.head()
         if head is None:
             self.end_epoch()
             return END
-        batch = self._finish(head.batch)
+        batch = self._finish(self.source.read(head)) if wanted else None
         self.source.advance()
         self.position += 1
         self.in_loop = True
@@ -52,7 +52,7 @@ class Cursor:
 
     def peek(self) -> Any:
         head = self.head(peeking=True)
-        return END if head is None else self._finish(deepcopy(head.batch))
+        return END if head is None else self._finish(deepcopy(self.source.read(head)))
 
     def end_epoch(self) -> None:
         if self.once:

@@ -7,6 +7,7 @@ from ..errors import UsageError
 from ..observers import observers
 from .cursor import END
 from .engine import LoaderEngine
+from .sources.rota import Rota
 
 
 class BatchIterator(Iterator[Any]):
@@ -24,6 +25,22 @@ class BatchIterator(Iterator[Any]):
             self._cursor.lent, self._cursor.once = True, not endless
 
     def __next__(self) -> Any:
+        return self._next(wanted=True)
+
+    @property
+    def can_deal(self) -> bool:
+        return self._endless and self._engine.spec.name is not None
+
+    def deal(self, own: range, size: int) -> Iterator[Any]:
+        """Go through the next `size` batches, and read only those at the places in `own`."""
+        if len(own) < size:
+            self._engine.current().source.follow(Rota(own, size))
+        for place in range(size):
+            batch = self._next(wanted=place in own)
+            if place in own:
+                yield batch
+
+    def _next(self, wanted: bool) -> Any:
         for observer in observers():
             observer.before_batch(self._loader)
         spec = self._engine.spec
@@ -36,9 +53,9 @@ class BatchIterator(Iterator[Any]):
             self._release()
             raise StopIteration
         self._started = True
-        batch = self._cursor.take()
+        batch = self._cursor.take(wanted)
         if batch is END and self._endless:
-            batch = self._cursor.take()
+            batch = self._cursor.take(wanted)
             if batch is END:
                 raise UsageError(f"{spec.title} has no batch in a whole epoch, so forever() would hang.")
         if batch is END:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from ..fetching.device import move
 from ..fetching.fetcher import Fetched, Fetcher, FetchTask
 from ..fetching.set_epoch import EpochSetter
 from ..randomness.search import GeneratorSearch
 from ..spec import LoaderSpec
 from . import order
+from .rota import Unread
 from .source import BatchSource
 
 
@@ -23,6 +25,16 @@ class IndexedSource(BatchSource):
     def advance(self) -> None:
         self._head = None
         self.taken += self.share.step
+        if self.rota:
+            self.rota.advance()
+
+    def read(self, head: Fetched) -> Any:
+        if type(head.batch) is not Unread:
+            return head.batch
+        result = self._fetcher[head.batch.task]
+        for note in result.notes:
+            self.spec.warn(note)
+        return move(result.batch, self.spec.device)
 
     def state(self) -> dict[str, Any]:
         size = self._size if self.taken else None
@@ -45,9 +57,9 @@ class IndexedSource(BatchSource):
 
     def _open(self) -> Iterator[Fetched]:
         self._enter()
-        return self._fetch(
-            self._fetcher, map(partial(FetchTask, self.lap), self.passwords(), self._indices())
-        )
+        tasks = map(partial(FetchTask, self.lap), self.passwords(), self._indices())
+        fetch = partial(self._fetch, self._fetcher)
+        return self.rota.fetch(tasks, fetch) if self.rota else fetch(tasks)
 
     def _enter(self) -> None:
         spec = self.spec

@@ -15,6 +15,7 @@ from ..fetching.workers import Workers
 from ..randomness.search import GeneratorSearch, differ
 from ..shard import RankShare
 from ..spec import LoaderSpec
+from .rota import Rota
 
 _RESTARTS = 3  # for as many batches in a row; after that, restarting the workers is too dear
 
@@ -29,6 +30,7 @@ class BatchSource(ABC):
         self.lap = 0
         self.taken = 0  # batches of this lap, by all the ranks that share its order
         self.share = RankShare()
+        self.rota: Rota | None = None
         self.workers: Workers | None = None
         self._ahead: Iterator[Fetched] | None = None
         self._head: Fetched | None = None
@@ -49,6 +51,16 @@ class BatchSource(ABC):
                 self.close()  # so that the next call starts again from the same place
                 raise
         return self._head
+
+    def read(self, head: Fetched) -> Any:
+        """The batch itself."""
+        return head.batch
+
+    def follow(self, rota: Rota) -> None:
+        """From the head on, fetch ahead only the batches that the rota gives this rank."""
+        if rota != self.rota:
+            self.close(keep_workers=self.spec.persistent_workers)
+            self.rota = rota
 
     @abstractmethod
     def advance(self) -> None:

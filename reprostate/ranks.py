@@ -35,46 +35,56 @@ class Team:
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self._group = group
+        self.group = group
         self.rank = dist.get_rank(group) if group else 0
         self.size = dist.get_world_size(group) if group else 1
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The element-wise maximum over the ranks."""
-        if not self._group:
+        if not self.group:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
         with _all_must_call():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """The value of rank `source`."""
-        if not self._group:
+        if not self.group:
             return value
         (message,) = self._pack([value if self.rank == source else None])
         with _all_must_call():
-            dist.broadcast(message, source, group=self._group)
+            dist.broadcast(message, source, group=self.group)
         return _unpack(message)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and an empty list on the others."""
-        if not self._group:
+        if not self.group:
             return [value]
         (message,) = self._pack([value])
         messages = [torch.empty_like(message) for _ in range(self.size)] if self.rank == 0 else []
         with _all_must_call():
-            dist.gather(message, messages or None, group=self._group)
+            dist.gather(message, messages or None, group=self.group)
         return [_unpack(message) for message in messages]
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        if not self.group:
+            return [value]
+        (message,) = self._pack([value])
+        messages = message.new_empty(self.size * len(message))
+        with _all_must_call():
+            all_gather_into(messages, message, self.group).wait()
+        return [_unpack(message) for message in messages.view(self.size, -1)]
 
     def scatter(self, values: Sequence[Any]) -> Any:
         """This rank's element of rank 0's `values`."""
-        if not self._group:
+        if not self.group:
             return values[0]
         messages = self._pack(values if self.rank == 0 else [None])
         message = torch.empty_like(messages[0])
         with _all_must_call():
-            dist.scatter(message, messages if self.rank == 0 else None, group=self._group)
+            dist.scatter(message, messages if self.rank == 0 else None, group=self.group)
         return _unpack(message)
 
     def meet(self, call: str) -> None:
@@ -113,6 +123,12 @@ class Team:
         (longest,) = self.maximum([max(map(len, packed))])
         framed = (len(data).to_bytes(8, "little") + data.ljust(longest) for data in packed)
         return [torch.frombuffer(bytearray(frame), dtype=torch.uint8) for frame in framed]
+
+
+def all_gather_into(whole: torch.Tensor, part: torch.Tensor, group: "dist.ProcessGroup | None") -> Any:
+    """Start the collective, and return its `Work`."""
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in later releases
+    return gather(whole, part, group=group, async_op=True)
 
 
 def _unpack(message: torch.Tensor) -> Any:

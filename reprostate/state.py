@@ -1,5 +1,6 @@
 """`State`: the public face of the engine."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
@@ -7,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from . import live, ranks
@@ -14,6 +16,7 @@ from .accelerator import accelerator
 from .capture import is_optimizer
 from .engine import Deterministic, Engine
 from .errors import UsageError
+from .layout import as_layout
 from .seeds import NUMPY, Seed
 from .snapshot import PathLike, Secret
 
@@ -40,6 +43,11 @@ class State(live.Facade):
             False leaves torch's settings alone.
         pin_reduction: Give registered DDP modules a fixed order of summing gradients. Without it,
             a resume on three or more ranks is not exact.
+        replicas: The number of batches in a call of `accumulate`. The run then has the same bits on
+            any number of processes up to this one. Unless `deterministic` is False, torch is set to
+            one thread.
+        data_parallel: For tensor and pipeline parallelism: the process group, or the part of a device
+            mesh, whose ranks train on different batches. Streams and loaders differ along it alone.
     """
 
     _engine: Engine
@@ -53,9 +61,11 @@ class State(live.Facade):
         device: torch.device | str | int | None = None,
         deterministic: Deterministic = True,
         pin_reduction: bool = True,
+        replicas: int | None = None,
+        data_parallel: "dist.ProcessGroup | dist.DeviceMesh | None" = None,
     ) -> "State":
-        options = steps_per_interval, device, deterministic, pin_reduction
-        if seed is None and (live.engine() is None or options == (None, None, True, True)):
+        options = steps_per_interval, device, deterministic, pin_reduction, replicas, data_parallel
+        if seed is None and (live.engine() is None or options == (None, None, True, True, None, None)):
             return cast(State, live.require_engine().state)
         if seed is None or live.engine():
             raise UsageError(
@@ -64,7 +74,8 @@ class State(live.Facade):
             )
         self = super().__new__(cls)
         self._device = None if device is None else torch.device(device)
-        self._engine = Engine(self, seed, steps_per_interval, deterministic, pin_reduction)
+        layout = as_layout(replicas, data_parallel)
+        self._engine = Engine(self, seed, steps_per_interval, deterministic, pin_reduction, layout)
         return self
 
     @staticmethod
@@ -185,6 +196,30 @@ class State(live.Facade):
             self._engine.end_step(clean=False)
             raise
         self._engine.end_step(clean=True)
+
+    def accumulate(self, batches: Iterable[T]) -> Iterator[T]:
+        """Yield this rank's share of the next `replicas` batches. Each turn of the loop is one pass.
+
+        When the loop ends, the mean of all the passes' gradients has been added to `grad`, with the same
+        bits on any number of processes. Call it inside a step, on all ranks, and let it run out.
+
+        Args:
+            batches: `train.forever()`; any iterator or list that is the same on all ranks; or a list
+                with one item from each pass of an earlier call in this step.
+
+        Raises:
+            UsageError: A pass changed something registered, other than gradients and a module's buffers
+                and attributes.
+        """
+        replicas, caller = self._engine.require_replicas("accumulate"), sys._getframe(1)
+        return replicas.accumulate(batches, self.steps_done, lambda: {**caller.f_globals, **caller.f_locals})
+
+    def average(self, values: Iterable[Any]) -> Any:
+        """The mean over all replicas, given one value from each of this rank's passes. All ranks call it.
+
+        Numbers give a float, and tensors a detached tensor, with the same bits on any number of processes.
+        """
+        return self._engine.require_replicas("average").average(values)
 
     def interval(self) -> AbstractContextManager[None]:
         """Reseed every stream from the seed and `intervals_done`, which grows when the block ends cleanly.

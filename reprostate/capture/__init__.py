@@ -2,7 +2,8 @@
 
 from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
-from .adapters.optimizers import is_optimizer
+from .adapters.optimizers import is_optimizer, is_partitioned
+from .reduction import keep_local, require_registered_wrappers
 from .registry import INFO, Registry
 from .walks import is_atom
 
@@ -14,5 +15,8 @@ __all__ = [
     "has_state_dict",
     "is_atom",
     "is_optimizer",
+    "is_partitioned",
+    "keep_local",
     "register_adapter",
+    "require_registered_wrappers",
 ]

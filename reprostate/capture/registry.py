@@ -9,6 +9,7 @@ from torch import nn
 
 from ..data import DataLoader, bind, unbind
 from ..errors import UnsupportedStateError, UsageError, warn
+from ..layout import layout
 from ..ranks import rank, world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
@@ -118,8 +119,8 @@ class Registry:
 
     def plan(self, reader: Reader, only: list[str] | None) -> LoadPlan:
         """Find every misfit and where each tensor goes. Nothing is changed."""
-        resharded = reader.world_size != world_size()
-        contents = reader.contents(0 if resharded else rank())
+        resharded = bool(layout().differences(reader.header, reader.world_size))
+        contents = reader.contents(0 if resharded or reader.world_size != world_size() else rank())
         saved = {**contents.objects, INFO: contents.own["info"]}
         live = self.everything
         self._note_origins()

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from .. import ranks
 from ..errors import MismatchError, UsageError, columns, warn
+from ..layout import layout
 from .cursor import END, Cursor, EpochCount
 from .spec import LoaderSpec, is_resharded
 
@@ -81,7 +81,7 @@ class LoaderEngine:
 
     def state(self) -> dict[str, Any]:
         cursor = self.current()
-        place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": ranks.world_size()}
+        place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": layout().data_size}
         return place | self.spec.settings(self._length) | cursor.source.state()
 
     def misfits(self, saved: Any) -> list[str]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from .. import ranks
 from ..errors import UsageError, warn
+from ..layout import layout
 from ..live import current_seed
 from ..seeds import Seed, password
 from .shard import RankShare, ShardOption
@@ -79,19 +79,33 @@ class LoaderSpec(TorchOptions):
 
     def share(self) -> RankShare:
         """Asked anew for each lap, since `torch.distributed` may be initialised at any time."""
+        if self.name is not None and layout().replicas:
+            self._require_one_order()
         if isinstance(self.shard, tuple):
             return RankShare(*self.shard)
-        if self.name is None or ranks.world_size() == 1:
+        if self.name is None or layout().data_size == 1:
             return RankShare()
         if self.shard is False or self.is_iterable:
-            return RankShare(rank=ranks.rank())
+            return RankShare(rank=layout().data_rank)
         if self.has_own_sampler:
             raise UsageError(
-                f"{self.title} has a sampler of its own, and there are {ranks.world_size()} ranks. "
+                f"{self.title} has a sampler of its own, and there are {layout().data_size} ranks. "
                 "Pass shard=False if the sampler divides the data among them, as DistributedSampler "
                 "does, or shard=(rank, world_size) to have its batches dealt out."
             )
-        return RankShare(ranks.rank(), ranks.world_size())
+        return RankShare(layout().data_rank, layout().data_size)
+
+    def _require_one_order(self) -> None:
+        if self.is_iterable:
+            raise UsageError(
+                f"{self.title} has an iterable dataset, whose batches would depend on the number of "
+                "processes. Use a map-style dataset, or leave out replicas=."
+            )
+        if self.shard != "auto" or isinstance(self.inner_sampler, DistributedSampler):
+            raise UsageError(
+                f"{self.title} divides its data among the processes, so its batches would depend on their "
+                "number. With replicas=, leave out shard= and DistributedSampler."
+            )
 
     def settings(self, dataset_length: int | None) -> dict[str, Any]:
         """All that gives a place its meaning."""
@@ -111,4 +125,4 @@ class LoaderSpec(TorchOptions):
 
 
 def is_resharded(saved: dict[str, Any]) -> bool:
-    return bool(saved.get("world_size") != ranks.world_size())
+    return bool(saved.get("world_size") != layout().data_size)

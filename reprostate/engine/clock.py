@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import UsageError, warn
+from ..layout import layout
 from ..ranks import rank
 from ..seeds import Seed, Streams, password
 
@@ -33,7 +34,7 @@ class Clock:
         if self.steps_per_interval:
             if self.steps_done % self.steps_per_interval == 0:
                 self._reseed(self.steps_done // self.steps_per_interval)
-        elif not (self.steps_done or self.intervals_done or self.inside) and rank():
+        elif not (self.steps_done or self.intervals_done or self.inside) and layout().data_rank:
             self._reseed(0)
         self.inside.append("step")
 
@@ -67,8 +68,8 @@ class Clock:
 
     @contextmanager
     def isolated(self, label: str, per_rank: bool) -> Iterator[None]:
-        outside = self.streams.get()
-        self.streams.seed(password(self.seed, f"Isolated: {label}"), rank() if per_rank else 0)
+        outside, own = self.streams.get(), rank() if layout().replicas else layout().data_rank
+        self.streams.seed(password(self.seed, f"Isolated: {label}"), own if per_rank else 0)
         self.inside.append("isolated")
         try:
             yield
@@ -106,7 +107,7 @@ class Clock:
         self.steps_done, self.intervals_done = header["steps_done"], header["intervals_done"]
         if streams is None:
             occasion = f"Resharded: {self.intervals_done} {self.steps_done}"
-            self.streams.seed(password(self.seed, occasion), rank())
+            self.streams.seed(password(self.seed, occasion), layout().data_rank)
         else:
             self.streams.set(streams)
         self.torn, self.loaded = None, self.streams.states()
@@ -126,4 +127,4 @@ class Clock:
         return {"seed": self.seed, "steps_per_interval": self.steps_per_interval}
 
     def _reseed(self, interval: int) -> None:
-        self.streams.seed(password(self.seed, f"Interval: {interval}"), rank())
+        self.streams.seed(password(self.seed, f"Interval: {interval}"), layout().data_rank)

@@ -46,6 +46,12 @@ def make_deterministic(mode: Deterministic, undo: ExitStack) -> None:
         os.environ[variable] = variables[variable]
 
 
+def use_one_thread(undo: ExitStack) -> None:
+    """Sums on the CPU depend on the thread count, and launchers choose it by the number of processes."""
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)
+
+
 def environment(device_type: str) -> dict[str, Any]:
     return {
         "reprostate": __version__,

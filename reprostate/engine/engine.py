@@ -8,12 +8,14 @@ from torch import nn
 
 from .. import live, ranks
 from ..capture import Registry
-from ..errors import MismatchError, columns, warn
+from ..errors import MismatchError, UsageError, columns, warn
+from ..layout import Layout
 from ..observers import Dump, Load, observers
+from ..replicas import Replicas
 from ..seeds import Seed, as_seed
 from ..snapshot import Contents, PathLike, Reader, Secret, Writer, normalise, open_snapshot
 from .clock import Clock
-from .determinism import Deterministic, environment, make_deterministic, warn_of_changes
+from .determinism import Deterministic, environment, make_deterministic, use_one_thread, warn_of_changes
 
 
 class Engine:
@@ -26,13 +28,20 @@ class Engine:
         steps_per_interval: int | None,
         deterministic: Deterministic,
         pin_reduction: bool,
+        layout: Layout,
     ) -> None:
         with ExitStack() as undo:
             make_deterministic(deterministic, undo)
             self.clock = Clock(as_seed(seed), steps_per_interval)
+            if layout.replicas and deterministic:
+                use_one_thread(undo)
             self._undo = undo.pop_all()
         self.state, self.streams = state, self.clock.streams
         self.registry = Registry(self.streams, pin_reduction)
+        self.layout, self.replicas = layout, None
+        if count := layout.replicas:
+            clock = self.clock
+            self.replicas = Replicas(count, clock.seed, self.streams, self.registry, clock.inside, self._undo)
         self._writer = Writer()
         live.set_engine(self)
         for observer in observers():
@@ -50,10 +59,15 @@ class Engine:
         for observer in observers():
             observer.before_step(self)
         self.registry.settle()
+        if self.replicas and self.clock.inside in ([], ["interval"]):
+            self.replicas.begin_step()
         self.clock.begin_step()
 
     def end_step(self, clean: bool) -> None:
-        self.clock.end_step(clean)
+        left = self.replicas.abandon() if self.replicas else None
+        self.clock.end_step(clean and not left)
+        if clean and left:
+            raise left
         for observer in observers() if clean else ():
             observer.after_step(self)
 
@@ -66,6 +80,13 @@ class Engine:
             yield
         for observer in observers():
             observer.after_interval(self)
+
+    def require_replicas(self, call: str) -> Replicas:
+        if self.replicas is None:
+            raise UsageError(
+                f"state.{call} needs the number of batches in a step: rs.State(seed, replicas=8)."
+            )
+        return self.replicas
 
     def digest(self) -> dict[str, str]:
         with self.streams.preserved():
@@ -101,7 +122,9 @@ class Engine:
                 with team.together():
                     self.clock.require_whole()
                     header = {**self.clock.header(), "environment": self.environment(), "notes": dump.notes}
-                    contents = self.registry.capture(header, self.streams.get())
+                    contents = self.registry.capture(header | self.layout.header(), self.streams.get())
+                if self.replicas:
+                    self.replicas.compare_ranks()
                 if write:
                     write(contents)
                 else:
@@ -151,16 +174,19 @@ class Engine:
 
     def _misfits(self, reader: Reader, whole: bool, reshard: bool) -> list[tuple[str, str]]:
         misfits = self.clock.misfits(reader.header) if whole else []
-        if reader.world_size != ranks.world_size() and not reshard:
-            sizes = f"saved {reader.world_size}, live {ranks.world_size()}"
-            misfits.append(("world size", f"{sizes}; pass reshard=True to go on, not bit-identically"))
+        for name, both in () if reshard else self.layout.differences(reader.header, reader.world_size):
+            if whole or reader.world_size != ranks.world_size():
+                misfits.append((name, f"{both}; pass reshard=True to go on, not bit-identically"))
         return misfits
 
     def _warn_of_other_bits(self, reader: Reader, whole: bool) -> None:
-        if reader.world_size != ranks.world_size():
+        differences = self.layout.differences(reader.header, reader.world_size)
+        if differences and reader.world_size != ranks.world_size():
             warn(
                 f"The snapshot of {reader.world_size} ranks is loaded on {ranks.world_size()}. Weights "
                 "and optimizer state are exact, but the run is no longer bit-identical."
             )
+        elif differences and whole:
+            warn(f"The run is no longer bit-identical: {'; '.join(map(' '.join, differences))}.")
         elif whole:
             warn_of_changes(reader.header["environment"], self.environment())

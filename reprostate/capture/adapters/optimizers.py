@@ -28,14 +28,14 @@ def is_optimizer(value: Any) -> bool:
     return isinstance(value, Optimizer) or (has_method(value, "zero_grad") and bool(_inner(value)))
 
 
-def _is_zero(optimizer: object) -> bool:
+def is_partitioned(optimizer: object) -> bool:
     """It is saved as a plain optimizer that has state for this rank's part of the parameters only."""
     module = sys.modules.get("torch.distributed.optim")
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def _inner(optimizer: object) -> list[Optimizer]:
-    if _is_zero(optimizer):
+    if is_partitioned(optimizer):
         return []
     return [value for value in getattr(optimizer, "__dict__", {}).values() if isinstance(value, Optimizer)]
 
@@ -45,7 +45,7 @@ def _groups(optimizer: object) -> list[dict[str, Any]]:
 
 
 def _state(optimizer: Any) -> dict[Any, Any]:
-    if _is_zero(optimizer):
+    if is_partitioned(optimizer):
         return _state(optimizer.optim)
     return getattr(optimizer, "state", {}) if isinstance(optimizer, Optimizer) else {}
 
@@ -55,7 +55,7 @@ def _is_torchs(optimizer: object) -> bool:
 
 
 def _attributes(optimizer: object) -> dict[str, Any]:
-    if _is_zero(optimizer):
+    if is_partitioned(optimizer):
         return {}
     saved_apart = ("state", "param_groups") if isinstance(optimizer, Optimizer) else ()
     return {
@@ -95,7 +95,7 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
-    if _is_zero(optimizer) and overlaps_with_ddp(optimizer):
+    if is_partitioned(optimizer) and overlaps_with_ddp(optimizer):
         raise unsupported(place, "a ZeRO optimizer that overlaps with DDP", "Pass overlap_with_ddp=False.")
     place = place._replace(internal=True, top=False)
     parameters = _parameters(capture, optimizer)
@@ -127,7 +127,9 @@ def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
         else:
             capture.hazards += left_out(extra["opaque"], place)
     return Tagged(
-        "partition" if _is_zero(optimizer) else "optimizer", {"state": state, "param_groups": groups}, extra
+        "partition" if is_partitioned(optimizer) else "optimizer",
+        {"state": state, "param_groups": groups},
+        extra,
     )
 
 
@@ -155,7 +157,7 @@ def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> B
     if extra["class"] != type_name(optimizer):
         return restore.misfit(place, f"saved {extra['class']}, live {type_name(optimizer)}")
     parameters = _parameters(restore, optimizer)
-    if _is_zero(optimizer) and restore.resharded and len(place.path) > 1:
+    if is_partitioned(optimizer) and restore.resharded and len(place.path) > 1:
         return restore.misfit(place, "a ZeRO optimizer is resharded only under a name of its own")
     if problem := _compare_groups(restore, saved, optimizer, parameters):
         return restore.misfit(place, problem)
@@ -179,7 +181,7 @@ def _compare_groups(restore: Restore, saved: Tagged, optimizer: object, live: di
     names, labels = list(saved.extra["shapes"]), {id(parameter): name for name, parameter in live.items()}
     was = [[names[number] for number in group["params"]] for group in saved.value["param_groups"]]
     now = [[labels[id(parameter)] for parameter in group["params"]] for group in _groups(optimizer)]
-    if len(now) < len(was) and _is_zero(optimizer):
+    if len(now) < len(was) and is_partitioned(optimizer):
         return f"saved {len(was)} parameter groups, live {len(now)}; call add_param_group before the load"
     if len(now) > len(was):
         return f"saved {len(was)} parameter groups, live {len(now)}; add the later ones after the load"
@@ -189,7 +191,7 @@ def _compare_groups(restore: Restore, saved: Tagged, optimizer: object, live: di
             return f"{different[0]} is only in the {side} group {index} ({len(different)} parameters differ)"
         # Only torch's own are known to keep nothing by position, and of them LBFGS and ZeRO do.
         if saved_group != live_group and (
-            isinstance(optimizer, LBFGS) or _is_zero(optimizer) or not _is_torchs(optimizer)
+            isinstance(optimizer, LBFGS) or is_partitioned(optimizer) or not _is_torchs(optimizer)
         ):
             return f"the parameters of group {index} are in another order than when saved"
     if missing := [name for name in names if name not in live and name not in restore.parameters]:
@@ -236,7 +238,7 @@ def _plan_state(
     }
     own = (
         {id(it) for group in optimizer.optim.param_groups for it in group["params"]}
-        if _is_zero(optimizer)
+        if is_partitioned(optimizer)
         else None
     )
     builds = {}
@@ -287,5 +289,5 @@ def _refill(holder: dict[Any, Any], kept: dict[Any, Any], items: Build) -> None:
     holder.update(values)
 
 
-PARTITION = Adapter("partition", _is_zero, _capture, _plan)
+PARTITION = Adapter("partition", is_partitioned, _capture, _plan)
 OPTIMIZER = Adapter("optimizer", is_optimizer, _capture, _plan)

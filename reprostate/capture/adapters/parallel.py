@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...errors import warn
 from ...internals.distributed import announce_gradients, reduces_what_trains
 from ...internals.fsdp import fsdp_groups, is_fsdp, pending_gradients, set_pending_gradients
+from ...layout import layout
 from ...snapshot.tree import Tree
 from ..location import Location
 from ..walks import Build, Capture, Restore
@@ -19,23 +20,18 @@ Modules = Sequence[tuple[str, nn.Module]]
 
 def capture_wrappers(capture: Capture, modules: Modules, place: Location) -> Tree:
     # A forward under no_sync or no_grad cancels the copy of rank 0's buffers before the next one.
-    unsynced = {
-        prefix
-        for prefix, module in modules
-        if isinstance(module, DistributedDataParallel) and not module.require_forward_param_sync
-    }
+    unsynced = {prefix for prefix, module in _communicating(modules) if not module.require_forward_param_sync}
     pending = {name: pending_gradients(group) for name, group in _groups(modules)}
     unreduced = {name: sums for name, sums in pending.items() if any(it is not None for it in sums)}
     return {"unsynced": unsynced, "unreduced": capture.tree(unreduced, place / "grad")}
 
 
 def plan_wrappers(restore: Restore, saved: Tree, modules: Modules, place: Location) -> None:
-    for prefix, module in modules:
-        if isinstance(module, DistributedDataParallel):
-            sync = prefix not in saved["unsynced"]
-            restore.placements.append(partial(setattr, module, "require_forward_param_sync", sync))
-            if module.find_unused_parameters and not sync:
-                _plan_used(restore, module, place / prefix[:-1] if prefix else place)
+    for prefix, module in _communicating(modules):
+        sync = prefix not in saved["unsynced"]
+        restore.placements.append(partial(setattr, module, "require_forward_param_sync", sync))
+        if module.find_unused_parameters and not sync:
+            _plan_used(restore, module, place / prefix[:-1] if prefix else place)
     groups = dict(_groups(modules))
     for name, sums in saved["unreduced"].items():
         if name not in groups or len(sums) != len(pending_gradients(groups[name])) or restore.resharded:
@@ -53,6 +49,12 @@ def _plan_used(restore: Restore, wrapper: nn.Module, place: Location) -> None:
         restore.placements.append(partial(announce_gradients, wrapper))
     else:
         warn(f"{place} had parameters frozen or thawed after wrapping, so DDP may miss pending gradients.")
+
+
+def _communicating(modules: Modules) -> list[tuple[str, DistributedDataParallel]]:
+    """With replicas a DDP wrapper sends nothing, so a model is saved alike with one and without."""
+    wrappers = [(prefix, it) for prefix, it in modules if isinstance(it, DistributedDataParallel)]
+    return [] if layout().replicas else wrappers
 
 
 def _groups(modules: Modules) -> Iterator[tuple[str, Any]]:

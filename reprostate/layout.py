@@ -1,0 +1,89 @@
+"""Which ranks train on different batches, and so need different draws."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch.distributed as dist
+
+from . import live, ranks
+from .errors import UsageError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """By default each rank has batches of its own.
+
+    With `replicas`, the ranks are one as far as loaders and streams can tell. With `group`, which has
+    this rank and those that differ from it in their data alone, only its ranks count.
+    """
+
+    replicas: int | None = None
+    group: tuple[int, ...] | None = None
+
+    @property
+    def data_rank(self) -> int:
+        if self.replicas:
+            return 0
+        return self.group.index(ranks.rank()) if self.group else ranks.rank()
+
+    @property
+    def data_size(self) -> int:
+        if self.replicas:
+            return 1
+        return len(self.group) if self.group else ranks.world_size()
+
+    def require_fit(self) -> None:
+        if self.replicas and self.replicas < ranks.world_size():
+            raise UsageError(
+                f"There are {ranks.world_size()} processes and only {self.replicas} replicas, so some would "
+                f"have no batch. Start at most {self.replicas} processes."
+            )
+
+    def header(self) -> dict[str, Any]:
+        """What a snapshot records. A group is given by its distances, which all ranks of a mesh share."""
+        is_plain = not self.group or len(self.group) == ranks.world_size()
+        distances = None if is_plain or not self.group else [rank - self.group[0] for rank in self.group]
+        entries = {"replicas": self.replicas, "data_parallel": distances}
+        return {name: value for name, value in entries.items() if value}
+
+    def differences(self, header: dict[str, Any], world_size: int) -> list[tuple[str, str]]:
+        """Each reason why these ranks cannot go on from a snapshot with the same bits."""
+        live = self.header()
+        pairs = {name: (header.get(name), live.get(name)) for name in ("replicas", "data_parallel")}
+        if not (self.replicas and header.get("replicas")):
+            pairs["world size"] = world_size, ranks.world_size()
+        return [(name, f"saved {was}, live {now}") for name, (was, now) in pairs.items() if was != now]
+
+
+def as_layout(replicas: Any, data_parallel: Any) -> Layout:
+    if replicas is None:
+        return Layout(group=None if data_parallel is None else _ranks_of(data_parallel))
+    if isinstance(replicas, bool) or not isinstance(replicas, Integral) or int(replicas) < 1:
+        raise UsageError(f"replicas is the number of batches in a step, 1 or more, not {replicas!r}.")
+    if data_parallel is not None:
+        raise UsageError(
+            "replicas= needs a whole model in each process, so it cannot be combined with data_parallel=."
+        )
+    (chosen := Layout(replicas=int(replicas))).require_fit()
+    return chosen
+
+
+def _ranks_of(data_parallel: Any) -> tuple[int, ...]:
+    if isinstance(data_parallel, dist.ProcessGroup):
+        return tuple(dist.get_process_group_ranks(data_parallel))
+    if isinstance(data_parallel, dist.DeviceMesh) and data_parallel.get_coordinate() is not None:
+        return tuple(data_parallel.mesh.flatten().tolist())
+    raise UsageError(
+        'data_parallel is a process group, or the part of a device mesh such as mesh["dp"], that holds this '
+        f"rank and those that train on other batches. It cannot be {data_parallel!r:.60}."
+    )
+
+
+_PLAIN = Layout()
+
+
+def layout() -> Layout:
+    """That of the live State."""
+    engine = live.engine()
+    return engine.layout if engine else _PLAIN

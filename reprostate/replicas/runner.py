@@ -1,0 +1,193 @@
+"""One call of `state.accumulate`: this rank's passes, and then what makes the ranks equal again."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import ranks
+from ..capture import Registry, require_registered_wrappers
+from ..errors import UsageError, warn
+from ..introspect import fingerprint
+from ..layout import layout
+from ..seeds import GENERATORS, GLOBAL_GENERATORS, Seed, Streams, password, seed_generator
+from ..snapshot import digest
+from .averages import average
+from .batches import own_items
+from .carried import Carried
+from .exchange import Exchange
+from .gradients import Gradients
+from .survey import Survey
+from .watch import Watch
+
+_LEFT = (
+    "A loop over state.accumulate was left before its end, so the other replicas' gradients are missing. "
+    "Let it run out: use `continue` to skip a batch, and handle exceptions inside the pass."
+)
+
+
+class Replicas:
+    """`blocks` is the clock's list of the blocks that are open. `undo` ends what this starts."""
+
+    def __init__(
+        self, count: int, seed: Seed, streams: Streams, registry: Registry, blocks: list[str], undo: ExitStack
+    ) -> None:
+        self._count, self._seed, self._streams = count, seed, streams
+        self._registry, self._blocks = registry, blocks
+        self._survey = Survey()
+        self._exchange: Exchange | None = None
+        self._steps = self._calls = 0  # steps in this process, and calls in this step
+        # A call that has not run to its end. Held weakly, so that a loop which is left ends its pass at once.
+        self._open: weakref.ref[Generator[Any, None, None]] | None = None
+        self._idle = False  # the last call could have computed gradients, and did not
+        undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+
+    @property
+    def _thorough(self) -> bool:
+        """The dear checks are made in this process's steps 1, 2, 4, 8 and so on."""
+        return self._steps & (self._steps - 1) == 0
+
+    def begin_step(self) -> None:
+        self._steps, self._calls, self._idle = self._steps + 1, 0, False
+        if self._thorough:
+            self._connect()
+            self._survey.update(self._registry.everything)
+            if self._steps == 1:
+                require_registered_wrappers(self._survey.parameters)
+            self.compare_ranks()
+
+    def abandon(self) -> UsageError | None:
+        """The step is ending. Returns the error for a call that it left open."""
+        left, self._open = self._open, None
+        if left is None:
+            return None
+        if passes := left():
+            passes.close()
+        return UsageError(_LEFT)
+
+    def accumulate(
+        self, source: Any, step: int, variables: Callable[[], Mapping[str, Any]]
+    ) -> Generator[Any, None, None]:
+        """`variables` are the caller's, among which there may be a generator that is not registered."""
+        if self._blocks[-1:] != ["step"]:
+            raise UsageError(
+                "Call state.accumulate directly inside state.step(), or in the body of a loop over "
+                "run.iterate(steps=...). It cannot be inside state.isolated() or another state.accumulate."
+            )
+        if self._open:
+            raise UsageError(_LEFT)
+        loose = variables().items() if self._thorough else ()
+        passes = self._passes(
+            source, step, {key: it for key, it in loose if issubclass(type(it), GENERATORS)}
+        )
+        self._open = weakref.ref(passes)
+        return passes
+
+    def average(self, values: Iterable[Any]) -> Any:
+        if "accumulate" in self._blocks:
+            raise UsageError("state.average was called inside a pass. Move the call to after that loop.")
+        return average(self._connect(), self._count, values)
+
+    def compare_ranks(self) -> None:
+        """Warn unless the ranks hold the same state, as they must outside the passes. Collective."""
+        team = self._connect().team
+        if team.size == 1:
+            return
+        with team.together(), self._streams.preserved():
+            own = {f"the stream {name}": digest(it) for name, it in self._streams.get()["global"].items()}
+            own |= self._registry.digest()
+            own |= {f"state.info[{key!r}]": str(fingerprint(it)) for key, it in self._registry.info.items()}
+            own["the thread count"] = str(torch.get_num_threads())
+        every = team.all_gather(own)
+        if unequal := sorted({name for other in every for name, _ in other.items() ^ every[0].items()}):
+            warn(
+                f"The ranks differ in {', '.join(unequal)}, so the bits depend on their number. With "
+                "replicas=, all ranks must do the same outside state.accumulate: combine what the passes "
+                "computed with state.average, and put one rank's own draws in state.isolated()."
+            )
+
+    def _passes(self, source: Any, step: int, generators: dict[str, Any]) -> Generator[Any, None, None]:
+        exchange, survey, streams = self._connect(), self._survey, self._streams
+        items, mark = own_items(
+            source, exchange.share, self._count, follows_call=self._calls > 0, thorough=self._thorough
+        )
+        survey.update(self._registry.everything)
+        survey.require_initialised()
+        seeded = set(map(id, [*GLOBAL_GENERATORS.values(), *streams.by_name.values()]))
+        watched = {path: it for path, it in (generators | survey.watched).items() if id(it) not in seeded}
+        with torch.no_grad():
+            carried = Carried(survey.modules)
+            watch = Watch(survey.held, watched, carried.buffers, self._thorough)
+            gradients = Gradients(survey.parameters, self._count)
+        outside, refusal = streams.get(), None
+        self._blocks.append("accumulate")
+        try:
+            for replica, item in zip(exchange.share, items, strict=True):
+                words = password(self._seed, f"Step: {step} Call: {self._calls} Replica: {replica}")
+                streams.seed(words)
+                seed_generator(torch.default_generator, words, "torch.random")  # on more than 32 bits
+                watch.begin_pass()
+                yield item
+                try:
+                    with torch.no_grad():
+                        carried.end_pass(replica)
+                        watch.end_pass(last=replica == exchange.share[-1])
+                        gradients.collect(replica)
+                except UsageError as error:
+                    refusal = error
+                    break
+            any_assigned, *present = self._agree(refusal, mark, [carried.has_assigned, *gradients.present()])
+            with torch.no_grad():
+                carried.finish(exchange, bool(any_assigned))
+                gradients.finish(exchange, present)
+            self._calls, self._open = self._calls + 1, None
+            self._idle = torch.is_grad_enabled() and not any(present)
+        finally:
+            self._blocks.remove("accumulate")
+            gradients.put_back()
+            streams.set(outside)
+
+    def _agree(self, refusal: UsageError | None, mark: int, flags: list[int]) -> list[int]:
+        """Raise one rank's refusal on all, or return which flags any rank has set."""
+        team, mark = self._connect().team, mark >> 1
+        refused, most, least, *flags = team.maximum([refusal is not None, mark, -mark, *flags])
+        if refused:
+            with team.together():
+                if refusal:
+                    raise refusal
+        if most != -least:
+            raise UsageError(
+                "The ranks gave state.accumulate different batches. It deals them out itself, so give it the "
+                "same ones on every rank: use a registered rs.DataLoader, with no DistributedSampler."
+            )
+        return flags
+
+    def _connect(self) -> Exchange:
+        """Asked anew each time, since `torch.distributed` may be initialised after the State."""
+        if self._exchange is None or self._exchange.team.size != ranks.world_size():
+            layout().require_fit()
+            self._exchange = Exchange(ranks.team("state"), self._count)
+        return self._exchange
+
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        """An optimizer's step is where gradients that were not averaged would do their harm."""
+        if self._blocks[-1:] != ["step"]:
+            return
+        if self._open:
+            raise UsageError(_LEFT)
+        trained = {
+            id(it) for group in optimizer.param_groups for it in group["params"] if it.grad is not None
+        }
+        if self._calls and trained - set(map(id, self._survey.parameters.values())):
+            raise UsageError(
+                f"This {type(optimizer).__name__} trains parameters that no registered object holds, so "
+                "state.accumulate has not averaged their gradients. Register it and their module."
+            )
+        if self._idle and trained:
+            raise UsageError(
+                "No pass of the last state.accumulate computed a gradient, so these are not averaged. Call "
+                "backward() inside each pass. If the loop should compute none, put it in torch.no_grad()."
+            )

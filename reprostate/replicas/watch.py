@@ -1,0 +1,120 @@
+"""Refuse a pass that changes shared state: each rank would see its own passes' changes and no others."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data import DataLoader
+from ..errors import UsageError
+from ..internals.tensors import versions
+from ..introspect import fingerprint, is_scalar
+from ..seeds import GENERATORS, get_state
+from .holdings import Holdings, are_same
+
+_SMALL = 1 << 16  # bytes of an array that is hashed after every pass
+
+
+class Watch:
+    """For one call. A `thorough` one also hashes every tensor and array, to see writes through `data`.
+
+    `objects` are the generators, arrays and loaders, by path. `carried` tensors may change.
+    """
+
+    def __init__(
+        self, held: Sequence[Holdings], objects: Mapping[str, Any], carried: Iterable[Any], thorough: bool
+    ) -> None:
+        self._held = held
+        self._views = [view for holdings in held for _, view in holdings.views]
+        self._rows = list(map(tuple, self._views))
+        self._values = list(chain.from_iterable(self._rows))
+        exempt = set(map(id, carried))
+        values = chain.from_iterable(holdings.values() for holdings in held)
+        self._tensors = [
+            it
+            for it in values
+            if isinstance(it, torch.Tensor) and id(it) not in exempt and not it.is_inference()
+        ]
+        self._versions = versions(self._tensors)
+        self._hashed = {id(it): it for it in self._tensors if thorough and it.layout is torch.strided}
+        self._hashes = list(map(fingerprint, self._hashed.values()))
+        self._loaders = {path: it for path, it in objects.items() if isinstance(it, DataLoader)}
+        self._objects = {
+            path: it
+            for path, it in objects.items()
+            if isinstance(it, GENERATORS)
+            or (isinstance(it, np.ndarray) and (thorough or it.nbytes <= _SMALL))
+        }
+        self._marks = self._mark_objects()
+
+    def begin_pass(self) -> None:
+        self._places = self._mark_loaders()
+
+    def end_pass(self, last: bool) -> None:
+        if not are_same(self._values, list(chain.from_iterable(self._views))):
+            self._compare_rows()
+        if (now := versions(self._tensors)) != self._versions:
+            raise _changed(self._path_of(self._tensors[_first_difference(self._versions, now)]))
+        if last and (now := list(map(fingerprint, self._hashed.values()))) != self._hashes:
+            raise _changed(self._path_of(list(self._hashed.values())[_first_difference(self._hashes, now)]))
+        if (now := self._mark_objects()) != self._marks:
+            path, value = list(self._objects.items())[_first_difference(self._marks, now)]
+            if isinstance(value, np.ndarray):
+                raise _changed(path)
+            raise UsageError(
+                f"A pass of state.accumulate drew from {path}, so its numbers would depend on which passes "
+                "share a process. Take the generator from state.generator(name) or "
+                "state.numpy_generator(name), which are seeded for each pass."
+            )
+        if (places := self._mark_loaders()) != self._places:
+            path = list(self._loaders)[_first_difference(self._places, places)]
+            raise UsageError(
+                f"A pass of state.accumulate took a batch from {path}, so the batches would depend on which "
+                "passes share a process. Give it both, as in state.accumulate(zip(batches, others))."
+            )
+
+    def _mark_objects(self) -> list[int]:
+        return [
+            fingerprint(get_state(it) if isinstance(it, GENERATORS) else it) for it in self._objects.values()
+        ]
+
+    def _mark_loaders(self) -> list[tuple[int, int]]:
+        return [(loader.epoch, loader.position) for loader in self._loaders.values()]
+
+    def _compare_rows(self) -> None:
+        """A number that was replaced by an equal one has not changed."""
+        views = (view for holdings in self._held for view in holdings.views)
+        for (path, view), old in zip(views, self._rows, strict=True):
+            new = tuple(view)
+            if len(old) != len(new) or not all(map(is_unchanged, old, new)):
+                raise _changed(path)
+
+    def _path_of(self, tensor: torch.Tensor) -> str:
+        for holdings in self._held:
+            tables = {path: vars(module) for path, module in holdings.modules.items()}
+            found = chain(
+                holdings.objects.items(),
+                ((f"{path}.{key}", it) for path, table in tables.items() for key, it in table.items()),
+                ((path, it) for path, view in holdings.views for it in view),
+            )
+            if path := next((path for path, it in found if it is tensor), ""):
+                return path
+        return next(holdings.name for holdings in self._held if holdings.root is tensor)
+
+
+def is_unchanged(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and is_scalar(old) and repr(old) == repr(new))
+
+
+def _first_difference(old: Sequence[Any], new: Sequence[Any]) -> int:
+    return next(index for index, pair in enumerate(zip(old, new, strict=True)) if pair[0] != pair[1])
+
+
+def _changed(path: str) -> UsageError:
+    return UsageError(
+        f"A pass of state.accumulate changed {path}, so its value would depend on which passes share a "
+        "process. Change it after the loop, with state.average(values) for what the passes computed. "
+        "In a pass, only gradients and a module's buffers may be written to."
+    )

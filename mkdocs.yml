@@ -8,6 +8,7 @@ nav:
   - data.md
   - snapshots.md
   - runs.md
+  - audit.md
   - run-directory.md
   - metrics.md
   - experiments.md

@@ -101,7 +101,9 @@ def _say_run(run: Facts) -> None:
     ]
     say_table("Snapshots", [("number", "step", "score"), *snapshots] if snapshots else [("none yet",)])
     if starts := list(map(_start_row, run["starts"])):
-        say_table("Starts", [("began (UTC)", "steps", "ended", "host", "commit", "command"), *starts])
+        say_table(
+            "Starts", [("began (UTC)", "steps", "ended", "audit", "host", "commit", "command"), *starts]
+        )
     changes = [
         (f"start {number}", key, value)
         for number, start in enumerate(run["starts"])
@@ -117,10 +119,17 @@ def _start_row(start: Facts) -> tuple[object, ...]:
         str(start.get("began", ""))[:19].replace("T", " "),
         f"{start.get('first_step')} to {'?' if last is None else last}",
         start.get("ended") or "running, or killed",
+        _audit(start),
         start.get("host"),
         git and git["commit"][:10] + ("+" if git["dirty"] else ""),
         shortened(shlex.join(start.get("command", ()))),
     )
+
+
+def _audit(start: Facts) -> str:
+    if start.get("audit") != "differs":
+        return str(start.get("audit", ""))
+    return f"differs at step {start.get('audit_step')} {start.get('audit_detail', '')}".strip()
 
 
 def _say_snapshot(snapshot: Facts) -> None:

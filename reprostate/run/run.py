@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -49,6 +49,8 @@ class Run:
         background: As for `State.dump`, like `key` and `link`. The key covers the snapshots only.
         reload: Load each snapshot back after writing it, to find at once what cannot be loaded.
         reshard: As for `State.load`.
+        audit: Check a resume against the steps that the killed process had already taken. With "always",
+            one step is also taken past the dump that a signal or the time limit asks for.
         trackers: Where logged values also go; see `reprostate.integrations`.
         id: What trackers know the run by. By default it is drawn at the first start.
         name: What trackers and the progress bar call the run. By default, the directory's name.
@@ -77,6 +79,7 @@ class Run:
         link: bool = True,
         reload: bool = False,
         reshard: bool = False,
+        audit: bool | Literal["always"] = True,
         trackers: Sequence[Tracker] | Tracker = (),
         id: str | None = None,
         name: str | None = None,

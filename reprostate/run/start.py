@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .. import live, ranks
 from ..errors import StorageError, warn
+from ..observers import subscribed
 from .arguments.options import RunOptions
+from .audit import Auditor
 from .context import RunContext
 from .directory.history import History
 from .directory.layout import ABORT, Notes
@@ -44,7 +46,10 @@ class Start:
             self.resumed = notes is not None
             self.metrics = Metrics(directory, trackers.log) if directory else None
             self.saver = Saver(context, self.history, self.metrics, notes, began)
-            self.boundary = Boundary(context, self.requests, self.saver, self.metrics)
+            auditor = Auditor(context, notes, False, self._record.note if self._record else lambda **_: None)
+            held.enter_context(subscribed(auditor))
+            held.callback(auditor.close)
+            self.boundary = Boundary(context, self.requests, self.saver, self.metrics, auditor)
             self.loop = Loop(context, self.boundary)
             with context.housekeeping():
                 self._begin(notes or Notes())

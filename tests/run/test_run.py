@@ -232,6 +232,7 @@ def test_a_directory_may_be_written_as_people_do(tmp_path, monkeypatch, name):
         ({"keep": 3}, r"rs.KeepLast\(3\)"),
         ({"early_stopping": 3}, "EarlyStopping"),
         ({"keep": rs.KeepBest(1, "max"), "early_stopping": rs.EarlyStopping(3)}, "same mode"),
+        ({"audit": "never"}, "always"),
         ({"trace_steps": 3}, "range"),
         ({"trackers": ["wandb"]}, "start, log and finish"),
         ({"config": "a.yaml"}, "not a str"),

@@ -44,6 +44,7 @@ def test_thirty_signals_and_kills_at_random_moments_change_nothing(tmp_path):
         ours, theirs = os.pipe()
         calls = dice.randrange(3) if phase in ("step", "dump", "prune") else 0
         options = {"background": dice.random() < 0.5, "workers": dice.choice([0, 0, 1])}
+        options["audit"] = "always" if calls != 1 else True
         child = Child(victim, tmp_path / "run", phase, calls, theirs, **options)
         os.close(theirs)
         reached = os.read(ours, 1)
@@ -59,3 +60,4 @@ def test_thirty_signals_and_kills_at_random_moments_change_nothing(tmp_path):
     assert rows(tmp_path / "run") == rows(tmp_path / "straight")
     endings = {start["ended"] for start in starts(tmp_path / "run")}
     assert endings == {"killed", "SIGTERM", "SIGUSR1", "SIGINT", "finished"}
+    assert {start["audit"] for start in starts(tmp_path / "run")} == {"exact", "untested"}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Container
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from ...errors import UsageError
 from ...observers import observers
@@ -40,6 +40,7 @@ class RunOptions:
     link: bool
     reload: bool
     reshard: bool
+    audit: bool | Literal["always"]
     id: str | None
     name: str
     progress: bool
@@ -76,6 +77,8 @@ class RunOptions:
         ):
             if not isinstance(value := getattr(self, option), kind) or isinstance(value, str):
                 raise UsageError(f"{option} is something like {example}, not {value!r}.")
+        if not isinstance(self.audit, bool) and self.audit != "always":
+            raise UsageError(f"audit is True, False or 'always', not {self.audit!r}.")
         if self.reload and self.background:
             raise UsageError("reload=True waits for each snapshot, so it excludes background=True.")
         if (modes := modes_of(self.keep)) and self.early_stopping and self.early_stopping.mode not in modes:

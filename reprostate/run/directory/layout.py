@@ -31,6 +31,7 @@ SEED = "seed.json"
 SNAPSHOTS = "snapshot"
 LATEST = f"{SNAPSHOTS}/latest"
 STARTS = "starts"
+TRAILS = "trails"
 
 _MAX_SIZE = 1 << 30
 
@@ -54,6 +55,7 @@ class Notes(NamedTuple):
     iterates: bool = True  # false if the script has a loop of its own
     elapsed: float = 0.0
     metrics: dict[str, Any] | None = None  # where the files stood
+    audit: bytes | None = None  # the secret of its trail
 
     @classmethod
     def of(cls, header: dict[str, Any]) -> "Notes":

@@ -20,6 +20,7 @@ from .layout import (
     DAMAGED,
     LOCK,
     SNAPSHOTS,
+    TRAILS,
     RunSnapshot,
     list_snapshots,
     newest_number,
@@ -30,7 +31,8 @@ from .layout import (
     write_label,
 )
 
-_LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS)
+# Snapshots and trails reach the mirror in their own ways.
+_LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS, TRAILS)
 
 
 class Mirror:

@@ -8,6 +8,7 @@ import io
 import os
 import platform
 import re
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -20,6 +21,7 @@ import torch
 from ... import ranks
 from ...accelerator import accelerator
 from ...engine import Engine
+from ..arguments.options import RunOptions
 
 VARIABLES = (
     *("CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -89,6 +91,25 @@ def source_archive(run_directory: str) -> bytes:
             if path.is_relative_to(root) and not path.is_relative_to(run_directory) and path.is_file():
                 archive.add(path, path.relative_to(root))
     return buffer.getvalue()
+
+
+def verify_command(options: RunOptions) -> str:
+    """The command that verifies this script, with the run directory left for `verify` to choose."""
+    words = []
+    for word in _command():
+        name, equals, value = word.rpartition("=")
+        if options.key and value == os.fsdecode(options.key):
+            value = HIDDEN
+        elif os.path.abspath(os.path.expanduser(value)) == options.directory:
+            value = "{dir}"
+        words.append(name + equals + value)
+    if ranks.world_size() > 1:
+        script = [word for word in words[1:2] if word != "-u"] + words[2:]
+        words = ["torchrun", "--standalone", f"--nproc-per-node={ranks.world_size()}", *script]
+    command = f"reprostate verify -- {shlex.join(words)}"
+    if "{dir}" in command:
+        return command
+    return f"{command} {{dir}}\nonce the script takes its run directory from that last argument."
 
 
 def _script_folder() -> Path:

@@ -57,7 +57,7 @@ class StartRecord:
             source = provenance.source_archive(self._directory)
             write_bytes(f"{self._directory}/{STARTS}", f"{self._number}.tar.gz", source)
         changes = differences(self._saved or self.config, self.config)
-        self._update(
+        self.note(
             id=self._options.id or self._last.get("id") or secrets.token_hex(16),
             began=_now(),
             stopped=None,
@@ -73,15 +73,17 @@ class StartRecord:
 
     def note_snapshot(self) -> None:
         if not self._start["has_snapshot"]:
-            self._update(has_snapshot=True)
+            self.note(has_snapshot=True)
 
     def end(self, ended: str, error: BaseException | None, step: int, elapsed: float) -> None:
         failure = {"error": f"{type(error).__name__}: {error}"[:2000]} if ended == "failed" else {}
-        self._update(stopped=_now(), ended=ended, last_step=step, elapsed=elapsed, **failure)
+        self.note(stopped=_now(), ended=ended, last_step=step, elapsed=elapsed, **failure)
 
-    def _update(self, **facts: Any) -> None:
+    def note(self, **facts: Any) -> None:
+        """Those from before `begin` are written with it."""
         self._start.update(facts)
-        self._write(self._number, self._start)
+        if "id" in self._start:
+            self._write(self._number, self._start)
 
     def _write(self, number: int, start: dict[str, Any]) -> None:
         write_json(f"{self._directory}/{STARTS}", f"{number}.json", start)

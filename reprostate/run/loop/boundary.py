@@ -6,6 +6,7 @@ import time
 from enum import IntEnum
 
 from ...errors import warn
+from ..audit import Auditor
 from ..context import RunContext
 from ..directory.layout import ABORT
 from ..directory.metrics import Metrics
@@ -26,7 +27,7 @@ class Crossing(IntEnum):
 
 class Boundary:
     def __init__(
-        self, context: RunContext, requests: Requests, saver: Saver, metrics: Metrics | None
+        self, context: RunContext, requests: Requests, saver: Saver, metrics: Metrics | None, auditor: Auditor
     ) -> None:
         self._context, self._requests, self._saver, self._metrics = context, requests, saver, metrics
         self._abort = f"{context.directory}/{ABORT}" if context.team.rank == 0 else None
@@ -35,6 +36,8 @@ class Boundary:
         self.step_seconds = 0.0
         self.ended: str | None = None  # why the run takes no further step
         self.status = 0  # what the process must exit with
+        self._auditor = auditor
+        self._put_off: tuple[str, int] | None = None  # those two, during the step that is for the audit
 
     @property
     def logged_step(self) -> int:
@@ -49,7 +52,7 @@ class Boundary:
     @property
     def is_ending(self) -> bool:
         """The same on all ranks: with several, a request counts only once they have voted on it."""
-        asked = self._requests.stop or (self._requests.signal and self.in_pass)
+        asked = self._requests.stop or (self._requests.signal and self.in_pass and not self._put_off)
         return bool(self.ended or (asked and self._context.team.size == 1))
 
     def cross(self, place: Crossing, *, last: bool = False, due: bool = False) -> bool:
@@ -71,11 +74,15 @@ class Boundary:
         going_on = place <= Crossing.AFTER_STEP and not last
         abort = bool(going_on and self._abort and os.access(self._abort, os.F_OK))
         limit = options.time_limit if going_on and progress != self.first else None
-        timeout = bool(limit and now + self.step_seconds - saver.began >= limit)
+        ahead = self.step_seconds * (2 if options.audit == "always" else 1)
+        timeout = bool(limit and now + ahead - saver.began >= limit)
         vote = self._requests.vote(self._context.team, 4 * progress.steps + place, abort, timeout, due, last)
-        if any(vote) or saver.stopped:
+        self._auditor.confer()
+        if self._put_off and place is not Crossing.OUTSIDE_LOOP:  # the next start takes this step again
+            self.ended, self.status = self._put_off
+        elif not self._put_off and (any(vote) or saver.stopped):
             self._save(vote, place)
-            self._end(vote)
+            self._end(vote, place)
         if self.status:
             raise SystemExit(self.status)
         if self._metrics:
@@ -114,10 +121,16 @@ class Boundary:
         elif vote.save or stop or (any(vote) and (place is Crossing.AFTER_STEP or progress > saver.dumped)):
             saver.dump(score)
 
-    def _end(self, vote: Vote) -> None:
+    def _end(self, vote: Vote, place: Crossing) -> None:
+        leaving = None
         if vote.signal:
-            self.ended, self.status = signal.Signals(vote.signal).name, 128 + vote.signal
+            leaving = signal.Signals(vote.signal).name, 128 + vote.signal
         elif self._saver.stopped or vote.abort:
             self.ended = self.ended or ("stopped" if self._saver.stopped else "aborted")
         elif vote.timeout and not vote.last and not self.ended:
-            self.ended, self.status = "time limit", TIME_LIMIT_STATUS
+            leaving = "time limit", TIME_LIMIT_STATUS
+        goes_on = place <= Crossing.AFTER_STEP and not (vote.last or vote.abort or self._saver.stopped)
+        if leaving and goes_on and not self.ended and self._auditor.wants_a_step:
+            self._put_off = leaving
+        elif leaving:
+            self.ended, self.status = leaving

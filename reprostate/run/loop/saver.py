@@ -1,5 +1,6 @@
 """Writing the run's snapshots, each with the notes that let a resume go on where the loop was."""
 
+import secrets
 import time
 
 from ..arguments.retention import patience_after
@@ -47,9 +48,10 @@ class Saver:
         with team.together():
             engine.wait()
             mark = self._metrics.mark(progress.step) if self._metrics else None
-        elapsed, mark = team.broadcast((self.elapsed, mark))
+        elapsed, mark, secret = team.broadcast((self.elapsed, mark, secrets.token_bytes(16)))
+        notes = Notes(score, self.stopped, self._patience, self.iterates, elapsed, mark, secret)
         with team.together():  # the dump fails on all ranks alike, but the pruning is rank 0's
-            self._history.write(Notes(score, self.stopped, self._patience, self.iterates, elapsed, mark))
+            self._history.write(notes)
         self._has_snapshot, self.dumped, self.dumped_at = True, progress, time.monotonic()
 
     def relabel(self, score: float | None) -> None:

@@ -56,6 +56,9 @@ class Observer:
     def before_batch(self, loader: object) -> None:
         """A loop is about to take a batch from this loader. Raising StopIteration gives it none."""
 
+    def after_batch(self, name: str, epoch: int, position: int) -> None:
+        """The registered loader of this name has given the batch at this place."""
+
     def before_dump(self, engine: "Engine", dump: Dump) -> None:
         """Nothing has been captured yet."""
 

@@ -1,6 +1,7 @@
 """`State`: the public face of the engine."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
@@ -27,6 +28,8 @@ class State(live.Facade):
     """The one registry of a training run: its objects, its random streams and its counters.
 
     `State(seed)` creates it and seeds `random`, NumPy and torch. `State()` returns it from anywhere.
+    There is one at a time. One that has trained gives way when the very call that created it is made again,
+    as in the next job of a sweep.
 
     ```py
     state = rs.State(seed=7)
@@ -52,6 +55,7 @@ class State(live.Facade):
 
     _engine: Engine
     _device: torch.device | None
+    _origin: list[tuple[str, int]]  # the calls that led to its creation
 
     def __new__(
         cls,
@@ -67,12 +71,17 @@ class State(live.Facade):
         options = steps_per_interval, device, deterministic, pin_reduction, replicas, data_parallel
         if seed is None and (live.engine() is None or options == (None, None, True, True, None, None)):
             return cast(State, live.require_engine().state)
+        origin = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
+        if (last := live.engine()) and cast(State, last.state)._origin == origin and last.clock.has_trained:
+            last.close()  # the same call has come round again, for the next job of a sweep
         if seed is None or live.engine():
             raise UsageError(
                 f"A State with seed {live.current_seed()!r} exists already. rs.State() with no arguments "
-                "returns it, and rs.State.reset() drops it."
+                "returns it. To drop it and set up afresh, as in a notebook or a sweep, put this line first:"
+                "\n  rs.State.reset()"
             )
         self = super().__new__(cls)
+        self._origin = origin
         self._device = None if device is None else torch.device(device)
         layout = as_layout(replicas, data_parallel)
         self._engine = Engine(self, seed, steps_per_interval, deterministic, pin_reduction, layout)
@@ -187,7 +196,7 @@ class State(live.Facade):
         """One unit of training. `steps_done` grows when the block ends cleanly.
 
         A snapshot never holds half a step: `dump` raises inside the block, and after a block that
-        raised until the next `load`.
+        raised until the next `load` or `carry_on`.
         """
         self._engine.begin_step()
         try:
@@ -196,6 +205,15 @@ class State(live.Facade):
             self._engine.end_step(clean=False)
             raise
         self._engine.end_step(clean=True)
+
+    def carry_on(self) -> None:
+        """Accept what an unfinished step has left, as after Ctrl-C in a notebook, so that dumps work again.
+
+        The step is not counted, and what it had already changed stays. The run therefore differs from one
+        that was never interrupted. Resumes from its later snapshots are exact.
+        """
+        self._engine.clock.require_outside("carry_on")
+        self._engine.clock.torn = None
 
     def accumulate(self, batches: Iterable[T]) -> Iterator[T]:
         """Yield this rank's share of the next `replicas` batches. Each turn of the loop is one pass.

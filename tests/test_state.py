@@ -29,6 +29,42 @@ def test_there_is_one_state_at_a_time():
     assert rs.State("other").seed == "other"
 
 
+def job(seed, steps=2):
+    state = rs.State(seed)
+    total = state.register("total", torch.zeros(2))
+    for _ in range(steps):
+        with state.step():
+            total += torch.rand(2)
+    return bits([total])
+
+
+def test_the_next_job_of_a_sweep_gets_a_state_of_its_own():
+    first, second, again = (job(seed) for seed in (1, 2, 1))
+    assert first == again != second
+
+
+def test_a_state_gives_way_to_no_other_call_and_not_during_set_up():
+    job(1)
+    with pytest.raises(rs.UsageError, match="exists already") as caught:
+        job(1)
+    exec(str(caught.value).splitlines()[-1].strip())
+    with pytest.raises(rs.UsageError, match="exists already"):
+        [job(1, steps=0) for _ in range(2)]
+
+
+def test_an_interrupted_step_has_a_way_on(tmp_path):
+    state = rs.State(7)
+    total = state.register("total", torch.zeros(2))
+    with pytest.raises(KeyboardInterrupt), state.step():
+        total += 1
+        raise KeyboardInterrupt
+    with pytest.raises(rs.UsageError, match="did not finish") as caught:
+        state.dump(tmp_path)
+    exec(str(caught.value).splitlines()[-1].strip())
+    state.dump(tmp_path)
+    assert (rs.Snapshot(tmp_path).steps_done, rs.Snapshot(tmp_path).read("total").tolist()) == (0, [1, 1])
+
+
 @pytest.mark.parametrize(
     "arguments", [{"seed": 1.5}, {"seed": True}, {"steps_per_interval": 0}, {"deterministic": "yes"}], ids=str
 )

@@ -61,6 +61,9 @@ class BatchIterator(Iterator[Any]):
         if batch is END:
             self._release()
             raise StopIteration
+        if spec.name is not None:
+            for observer in observers():
+                observer.after_batch(spec.name, self._engine.epochs.ended, self._cursor.position - 1)
         return batch
 
     def __len__(self) -> int:

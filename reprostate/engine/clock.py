@@ -21,10 +21,15 @@ class Clock:
         self.seed = seed
         self.steps_per_interval = None if length is None else int(length)
         self.steps_done = self.intervals_done = 0
+        self.lead_in = 0  # the intervals that ended before the first step
         self.streams = Streams(password(seed, "Init"))
         self.inside: list[str] = []  # the blocks that are open, outermost first
         self.torn: str | None = None  # the block that raised
         self.loaded: dict[str, Any] | None = None  # the streams, from a load until training goes on
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.steps_done or self.intervals_done or self.torn) and not self.inside
 
     def begin_step(self) -> None:
         if self.inside and self.inside != ["interval"]:
@@ -43,6 +48,8 @@ class Clock:
         if not clean:
             self.torn = "step"
             return
+        if not self.steps_done:
+            self.lead_in = self.intervals_done
         self.steps_done += 1
         if self.steps_per_interval:
             self.intervals_done = self.steps_done // self.steps_per_interval
@@ -88,12 +95,14 @@ class Clock:
         self.require_outside("dump")
         if self.torn:
             raise UsageError(
-                f"An earlier {self.torn} did not finish, so a dump would hold half of it. Load a snapshot "
-                f"first, or handle the exception inside the {self.torn}."
+                f"An earlier {self.torn} did not finish, so a dump would hold half of it. Handle the "
+                f"exception inside the {self.torn}, or load a snapshot. Or, to go on from things as they "
+                "are now, call\n  rs.State().carry_on()"
             )
 
     def header(self) -> dict[str, Any]:
-        return {**self._settings(), "steps_done": self.steps_done, "intervals_done": self.intervals_done}
+        counts = {"steps_done": self.steps_done, "intervals_done": self.intervals_done}
+        return self._settings() | counts | ({"lead_in": self.lead_in} if self.lead_in else {})
 
     def misfits(self, header: dict[str, Any]) -> list[tuple[str, str]]:
         return [
@@ -105,6 +114,7 @@ class Clock:
     def resume(self, header: dict[str, Any], streams: dict[str, Any] | None) -> None:
         """`streams` is None when the ranks are no longer those that were saved."""
         self.steps_done, self.intervals_done = header["steps_done"], header["intervals_done"]
+        self.lead_in = header.get("lead_in", 0)
         if streams is None:
             occasion = f"Resharded: {self.intervals_done} {self.steps_done}"
             self.streams.seed(password(self.seed, occasion), layout().data_rank)
@@ -119,8 +129,8 @@ class Clock:
             warn(
                 f"Numbers were drawn from {', '.join(moved)} between the load and the next step; a run that "
                 "never stopped may not draw them here. Make load the last line of set-up, and draw inside "
-                "state.step() or state.isolated(). A batch that is fetched ahead of its step must be saved as "
-                'well: keep it in state.info["batch"], and fetch the first one before the load.'
+                "state.step() or state.isolated(). A batch that is fetched ahead of its step must be saved "
+                'as well: keep it in state.info["batch"], and fetch the first one before the load.'
             )
 
     def _settings(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..engine import Engine
 from ..ranks import Team
@@ -14,11 +14,22 @@ class Progress(NamedTuple):
 
     steps: int
     intervals: int
+    lead_in: int  # the intervals that ended before the first step
+
+    @classmethod
+    def of(cls, header: dict[str, Any]) -> "Progress":
+        return cls(header["steps_done"], header["intervals_done"], header.get("lead_in", 0))
 
     @property
     def step(self) -> int:
-        """The number that people are shown. A program that takes no steps counts its intervals."""
-        return self.steps or self.intervals
+        """The number that people are shown, which never goes back. Until the first step, intervals count."""
+        return self.lead_in + self.steps if self.steps else self.intervals
+
+    def has_passed(self, every: int, before: "Progress") -> bool:
+        """Whether a multiple of `every` was reached since `before`. One interval may pass over it."""
+        if self.steps:
+            return self.steps // every > before.steps // every
+        return self.intervals // every > before.intervals // every
 
 
 class RunContext(NamedTuple):
@@ -30,7 +41,7 @@ class RunContext(NamedTuple):
     @property
     def progress(self) -> Progress:
         clock = self.engine.clock
-        return Progress(clock.steps_done, clock.intervals_done)
+        return Progress(clock.steps_done, clock.intervals_done, clock.lead_in)
 
     @contextmanager
     def housekeeping(self) -> Iterator[None]:

@@ -117,3 +117,23 @@ def test_a_seed_that_contradicts_the_state_is_refused():
     rs.State(1)
     with pytest.raises(rs.UsageError, match=r"seed 7.*has 1"):
         Fit(seed=7).run()
+
+
+def test_logged_steps_go_on_from_intervals_that_took_no_step(tmp_path):
+    class Warmed(rs.Experiment):
+        is_done = property(lambda self: self.state.intervals_done >= self.config["until"])
+        operational = ("until",)
+
+        def define(self):
+            pass
+
+        def execute(self):
+            if self.state.intervals_done < 3:
+                return self.log(interval=self.state.intervals_done)
+            with self.state.step():
+                self.log(interval=self.state.intervals_done)
+
+    for until in (2, 4, 7):
+        Warmed(tmp_path, {"seed": 1, "until": until}, every_steps=2).run()
+    assert rows(tmp_path) == [{"step": step, "interval": step} for step in range(7)]
+    assert list(snapshots(tmp_path).values()) == [0, 1, 2, 4]

@@ -66,8 +66,8 @@ class Boundary:
         saver.iterates |= place is Crossing.BEFORE_LOOP
         if place is Crossing.AFTER_STEP:
             before, self._reached = self._reached, progress
-            if every := options.every_steps:  # an Experiment's interval may pass over a multiple
-                due |= progress.step // every > before.step // every
+            if every := options.every_steps:
+                due |= progress.has_passed(every, before)
             if options.every_seconds:
                 due |= now - saver.dumped_at >= options.every_seconds
         due |= place is Crossing.LEAVING and progress > saver.dumped  # steps of the script's own

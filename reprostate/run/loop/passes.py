@@ -30,7 +30,8 @@ class Loop:
         if self._boundary.in_pass or self._engine.clock.torn:
             raise UsageError(
                 "An earlier step has not finished, so no snapshot could follow this loop. Do not nest "
-                "iterate or leave it by break; end it with steps=, epochs= or run.stop()."
+                "iterate or leave it by break; end it with steps=, epochs= or run.stop(). If that step "
+                "was interrupted, load a snapshot, or accept what it left with rs.State().carry_on()."
             )
         self._idle += bool(self._boundary.ended)
         if self._idle > _IDLE_LOOPS:

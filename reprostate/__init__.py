@@ -17,6 +17,7 @@ from .errors import (
     UsageError,
     WrongKeyError,
 )
+from .garbage import collector_paused as _collector_paused
 from .version import __version__ as __version__
 
 __all__ = [
@@ -77,7 +78,8 @@ else:
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
+                with _collector_paused():
+                    globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -87,6 +87,15 @@ class Team:
             dist.scatter(message, messages if self.rank == 0 else None, group=self.group)
         return _unpack(message)
 
+    def send(self, data: memoryview, to: int) -> None:
+        """Not collective: that one rank must `receive` as many bytes."""
+        with _all_must_call():
+            dist.send(torch.frombuffer(data, dtype=torch.uint8), to, self.group)
+
+    def receive(self, into: memoryview, source: int) -> None:
+        with _all_must_call():
+            dist.recv(torch.frombuffer(into, dtype=torch.uint8), source, self.group)
+
     def meet(self, call: str) -> None:
         """Raise on all ranks unless each describes the call that it is making in the same words."""
         first = self.broadcast(call)

@@ -162,6 +162,8 @@ class Engine:
                         f"{columns(misfits)}\n"
                         "To restore part of a snapshot, use state.load(path, only=[...])."
                     )
+            reader.fetch(plan.wanted, team)
+            with team.together(), self.streams.preserved():
                 reader.check(plan.wanted)
                 self._warn_of_other_bits(reader, load.whole)
             with team.together(), self.streams.preserved():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import CorruptSnapshotError, MismatchError, columns
+from ..ranks import Team
 from ..snapshot import Contents, Listing, Reader, Stored, Tagged, Target, Tree, checksum, stored_in
 from .holdings import Holdings, is_plain
 from .references import Reference, mapped
@@ -46,6 +47,9 @@ class CarriedReader(Reader):
         path, it = self._references[stored]
         nbytes = torch.Size(it.shape).numel() * it.dtype.itemsize
         return Listing(path.partition(".")[2] or path, nbytes, it.checksum.hex())
+
+    def fetch(self, wanted: Mapping[Stored, Target], team: Team) -> None:
+        """Each rank has the framework's checkpoint already."""
 
     def check(
         self,

@@ -5,12 +5,14 @@ Other packages use `tree` and the names below.
 """
 
 from .encoding.digest import digest
-from .files.commit import copy_snapshot, delete_snapshot, is_snapshot
+from .files.commit import delete_snapshot, is_snapshot
+from .files.copying import copy_snapshot
 from .files.crypto import Secret, checked_secret
 from .reading.catalog import stored_in
 from .reading.opening import is_encrypted, open_snapshot
 from .reading.reader import Listing, Reader
 from .reading.view import Snapshot
+from .storage.clients import file_system, may_draw
 from .storage.locks import locked
 from .storage.names import LOCK, is_ours, is_reserved
 from .storage.store import PathLike, Store, is_url, normalise, storage_errors, store_at
@@ -38,12 +40,14 @@ __all__ = [
     "copy_snapshot",
     "delete_snapshot",
     "digest",
+    "file_system",
     "is_encrypted",
     "is_ours",
     "is_reserved",
     "is_snapshot",
     "is_url",
     "locked",
+    "may_draw",
     "normalise",
     "open_snapshot",
     "storage_errors",

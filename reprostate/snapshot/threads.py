@@ -10,8 +10,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 IO_THREADS = 8  # mostly waiting: enough to keep a disk's queue full
-CPU_THREADS = min(8, os.cpu_count() or 1)
-_BATCH = 8 << 20
+
+
+def cpu_threads() -> int:
+    """By the CPUs that this process may use now. On a cluster's node that is a small part of them."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(8, allowed or 1)
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
@@ -53,7 +57,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> lis
     return [results[number] for number in range(len(items))]
 
 
-def batches(items: Iterable[T], size: Callable[[T], int], limit: int = _BATCH) -> Iterator[list[T]]:
+def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Cut `items` into runs of at most `limit` bytes. A larger item is a run by itself."""
     batch: list[T] = []
     total = 0

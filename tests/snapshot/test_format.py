@@ -13,11 +13,22 @@ import torch
 import torch.distributed as dist
 
 from reprostate.errors import CorruptSnapshotError, SnapshotNotFoundError, WrongKeyError
-from reprostate.snapshot import Contents, Shard, Snapshot, Tagged, Writer, digest, is_snapshot, open_snapshot
+from reprostate.snapshot import (
+    Contents,
+    Shard,
+    Snapshot,
+    Tagged,
+    Writer,
+    copy_snapshot,
+    delete_snapshot,
+    digest,
+    is_snapshot,
+    open_snapshot,
+)
 from reprostate.snapshot.files.manifest import VERSION
 from reprostate.snapshot.storage.names import LOCK, MANIFEST, MARKER
 from tests.processes import on_ranks
-from tests.snapshot.helpers import CPU, KEY, bits, dump, file_of, flip
+from tests.snapshot.helpers import CPU, KEY, bits, dump, file_of, flip, leftovers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|deprecated):UserWarning")
 
@@ -147,6 +158,13 @@ def test_a_damaged_snapshot_gives_its_error(folder, name, error, message):
 def test_a_reader_tells_the_format_that_it_read(folder, tmp_path):
     with open_snapshot(folder / "good") as old, open_snapshot(dump(tmp_path)) as new:
         assert (f"format-{old.version}", new.version) == (folder.name, VERSION)
+
+
+def test_a_snapshot_of_any_format_is_replaced_and_deleted_without_a_trace(folder, tmp_path):
+    for name in ("replaced", "deleted"):
+        copy_snapshot(folder / "good", tmp_path / name)
+    delete_snapshot(tmp_path / "deleted")
+    assert not leftovers(dump(tmp_path / "replaced", it=grid())) and not (tmp_path / "deleted").exists()
 
 
 def test_a_digest_stays_the_same_from_release_to_release():

@@ -45,11 +45,11 @@ def test_what_is_no_key_is_refused_and_not_echoed(tmp_path, key):
 def test_a_passphrase_is_salted_derived_once_and_the_same_however_its_accents_are_composed(tmp_path):
     writer = Writer()
     dump(tmp_path / "a", key="caf\u00e9", writer=writer, **version(1))
-    key = writer._key
+    key = writer._previous.key
     with open_snapshot(tmp_path / "a", key="caf\u00e9", writer=writer) as reader:
         reader.check()
     dump(tmp_path / "a", key="caf\u00e9", writer=writer, **version(2))
-    assert writer._key is key and "caf" not in repr(key)
+    assert writer._previous.key is key and "caf" not in repr(key)
     assert version_at(tmp_path / "a", "cafe\u0301") == 2
     assert crypto.MasterKey.derive("caf\u00e9").master != key.master
 

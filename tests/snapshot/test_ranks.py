@@ -10,9 +10,9 @@ from reprostate.errors import CorruptSnapshotError, StorageError, UnsupportedSta
 from reprostate.snapshot import Contents, Shard, Snapshot, Tagged, Writer, open_snapshot
 from reprostate.snapshot.files.manifest import Manifest
 from reprostate.snapshot.storage.names import MANIFEST
-from reprostate.snapshot.writing import layout, writer
+from reprostate.snapshot.writing import layout, pipeline
 from tests.processes import Died, on_ranks
-from tests.snapshot.faults import intercepted
+from tests.snapshot.faults import held_back, intercepted
 from tests.snapshot.helpers import (
     CPU,
     KEY,
@@ -171,7 +171,7 @@ def test_one_ranks_failure_is_raised_on_all_and_leaves_the_old_snapshot(tmp_path
 def test_a_rank_that_dies_while_writing_leaves_the_old_snapshot(tmp_path, victim):
     def replace():
         if dist.get_rank() == victim:
-            writer.write_file = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+            pipeline.write_file = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         dump(tmp_path, own=torch.tensor(dist.get_rank()), **version(2))
 
     manifest = (dump(tmp_path, **version(1)) / MANIFEST).read_bytes()
@@ -188,3 +188,35 @@ def test_a_thousand_ranks_each_write_their_own_file_and_at_most_one_shared():
     duties = layout.assign([[*shared, (b"own %d" % rank, 1, False)] for rank in range(1024)])
     assert sum(map(len, duties)) == 1024 + 64 and max(map(len, duties)) == 2
     assert all(b"own %d" % rank in mine for rank, mine in enumerate(duties))
+
+
+def test_in_the_background_a_rank_copies_only_what_it_writes(tmp_path):
+    def stage():
+        mine, model = Writer(), replicated() | {"shard": noise(100_000, seed=20 + dist.get_rank())}
+        expected = bits(model)
+        with held_back() as go:
+            mine.write(tmp_path, contents(model=model), background=True)
+            for tensor in model.values():
+                tensor.zero_()
+            go()
+            mine.wait()
+        with open_snapshot(tmp_path) as reader:
+            saved = reader.contents(dist.get_rank()).objects["model"]
+            assert (
+                bits(dict(zip(saved, reader.read(dict.fromkeys(saved.values(), CPU)).values(), strict=True)))
+                == expected
+            )
+        return len(mine._staging._memory) / 400_000
+
+    assert max(on_ranks(3, stage)) < 6  # of 13 tensors: a third of 12, its own, and a margin
+
+
+def test_tensors_that_differ_between_ranks_where_no_sample_looks_are_each_stored(tmp_path):
+    def dump_and_read():
+        tensor = torch.zeros(100_000)
+        tensor[1] = dist.get_rank()
+        with open_snapshot(dump(tmp_path, it=tensor)) as reader:
+            saved = reader.contents(dist.get_rank()).objects["it"]
+            return reader.read({saved: CPU})[saved].sum().item()
+
+    assert on_ranks(2, dump_and_read) == [0, 1]

@@ -3,10 +3,12 @@ import shutil
 
 import pytest
 import torch
+import xxhash
 
 from reprostate import CorruptSnapshotError
-from reprostate.snapshot import Snapshot, Writer, open_snapshot
-from reprostate.snapshot.writing import layout
+from reprostate.snapshot import Snapshot, Writer, open_snapshot, threads
+from reprostate.snapshot.writing import layout, pipeline
+from tests.processes import in_child
 from tests.snapshot.helpers import (
     KEY,
     bits,
@@ -129,3 +131,44 @@ def test_a_file_that_was_found_damaged_is_not_linked_again(tmp_path):
     with pytest.raises(CorruptSnapshotError):
         Snapshot(tmp_path / "old").check()
     assert version_at(dump(tmp_path / "rescue", writer=writer, **version(2))) == 2
+
+
+@pytest.mark.parametrize("turned", [False, True], ids=["contiguous", "transposed"])
+def test_only_what_looks_unchanged_is_hashed_before_it_is_written(tmp_path, monkeypatch, turned):
+    model = {name: noise(300, 400, seed=seed) for seed, name in enumerate(["frozen", "trained", "one bit"])}
+    model = {name: tensor.t() if turned else tensor for name, tensor in model.items()}
+    writer, hashed, checksum = Writer(), [], pipeline.checksum
+    monkeypatch.setattr(pipeline, "checksum", lambda data: hashed.append(id(data)) or checksum(data))
+    dump(tmp_path, writer=writer, model=model)
+    assert not hashed
+    model["trained"].view(torch.int32).bitwise_not_()
+    model["one bit"].view(torch.int32)[1, 1] ^= 1  # which no sample sees
+    dump(tmp_path, writer=writer, model=model)
+    assert sorted(hashed) == sorted([id(model["frozen"]), id(model["one bit"])])
+    assert bits(Snapshot(tmp_path).read("model")) == bits(model)
+
+
+def test_a_large_file_is_kept_between_blocking_dumps_background_dumps_and_a_load(tmp_path):
+    frozen, writer = [noise(300, 400), noise(300, 400).t(), noise(3)], Writer()
+    first = inodes(dump(tmp_path / "a", writer=writer, frozen=frozen))
+    writer.write(tmp_path / "b", contents(frozen=frozen), background=True)
+    writer.close()
+    with open_snapshot(tmp_path / "b", writer=(restarted := Writer())) as reader:
+        reader.check()
+    assert inodes(tmp_path / "b") == inodes(dump(tmp_path / "c", writer=restarted, frozen=frozen)) == first
+
+
+def test_a_checksum_taken_while_writing_is_that_of_the_tensor(tmp_path):
+    tensors = [noise(700, 401), noise(700, 401).t()]
+    with open_snapshot(dump(tmp_path, key=KEY, it=tensors), key=KEY) as reader:
+        found = [reader.listing(stored).checksum for stored in reader.contents().objects["it"]]
+    assert found == [xxhash.xxh3_128_hexdigest(bits(tensor)[2]) for tensor in tensors]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
+def test_threads_are_as_many_as_the_cpus_that_the_process_may_use():
+    def on_one_cpu():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        return threads.cpu_threads()
+
+    assert in_child(on_one_cpu) == 1

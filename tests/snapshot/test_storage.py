@@ -19,6 +19,7 @@ from reprostate.snapshot import (
     Writer,
     copy_snapshot,
     delete_snapshot,
+    file_system,
     is_snapshot,
     normalise,
     open_snapshot,
@@ -147,7 +148,7 @@ def test_deleting_removes_the_snapshot_and_nothing_else(place):
 
 @pytest.mark.parametrize("failing", ["upload_part", "complete_multipart_upload", "put_object"])
 def test_a_failed_upload_leaves_the_old_snapshot_and_no_parts(s3, monkeypatch, failing):
-    place, files = dump(f"{s3}/{failing}", **version(1)), fsspec.filesystem("s3")
+    place, files = dump(f"{s3}/{failing}", **version(1)), file_system(s3)[0]
     call = type(files)._call_s3
 
     async def unreliable(self, method, *args, **kwargs):
@@ -217,3 +218,14 @@ def test_files_get_the_permissions_that_the_umask_gives(tmp_path):
     finally:
         os.umask(before)
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
+
+
+def test_a_users_file_that_is_named_like_ours_outlives_dumps_and_deletion(place):
+    store = store_at(dump(place, **version(1)))
+    (ours,) = [name for name in data_files(place) if name.startswith("model.")]
+    theirs = {f"best-{ours}", ours.removeprefix("model."), f"notes.rs{'0' * 32}.tmp", f"rs{'a' * 40}.sealed"}
+    for name in theirs:
+        store.publish(name, b"mine")
+    assert leftovers(dump(place, **version(2))) == theirs
+    delete_snapshot(place)
+    assert set(store.names()) == theirs

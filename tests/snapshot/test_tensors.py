@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reprostate.errors import MismatchError
+from reprostate.errors import MismatchError, UnsupportedStateError
 from reprostate.snapshot import Contents, Snapshot, Tagged, Writer, digest, open_snapshot
 from reprostate.snapshot.tensors import dense
 from reprostate.snapshot.tensors.dtypes import TORCH_NAMES
@@ -226,3 +226,9 @@ def test_cuda_tensors_are_saved_as_of_the_call_and_read_to_any_device(tmp_path, 
     read_into(tmp_path, saved)
     assert bits([view.cpu() for view in saved.values()]) == bits(list(views().values()))
     assert bits(list(read_into(tmp_path, dict.fromkeys(saved, CPU)).values())) == bits(list(views().values()))
+
+
+def test_a_tensor_of_too_many_dimensions_is_refused_at_the_dump(tmp_path):
+    assert round_trip(tmp_path, torch.ones((1,) * 64)).ndim == 64
+    with pytest.raises(UnsupportedStateError, match=r"'it': it has 65 dimensions, and the limit is 64"):
+        dump(tmp_path, it=torch.ones((1,) * 65))

@@ -14,13 +14,15 @@ BlobEntry = tuple[str, str, tuple[int, ...], int, bytes]  # key, safetensors dty
 class Blob:
     """One entry of a safetensors file."""
 
+    number: int  # in the order in which the rank's trees take their blobs
     owner: str
     key: str
     code: str
     shape: tuple[int, ...]
     nbytes: int
     data: Dense | memoryview
-    checksum: bytes = b""
+    checksum: bytes = b""  # until it is hashed
+    sample: bytes = b""  # unequal for unequal bytes, more often than not
 
 
 class DataFile(NamedTuple):

@@ -14,7 +14,7 @@ from ..tensors.dense import Dense
 from ..tensors.dtypes import CODES, TORCH_NAMES, describe_numpy
 from ..tree import Shard, Tagged, Tree
 from .blobs import Blob
-from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, NATIVE, PATHS, SEQUENCES, pack
+from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, MAX_DIMENSIONS, NATIVE, PATHS, SEQUENCES, pack
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEY_LIMIT = 1000
@@ -91,6 +91,8 @@ class Encoder:
             raise self._refusal(path, "a meta tensor, a nested tensor or a subclass has no plain bytes")
         device = self.devices.setdefault(tensor.device, len(self.devices))
         dtype, shape = tensor.dtype, tuple(tensor.shape)
+        if len(shape) > MAX_DIMENSIONS:
+            raise self._refusal(path, f"it has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
         if tensor.layout != torch.strided or tensor.is_quantized:
             if not can_take_apart(tensor):
                 raise self._refusal(path, f"its layout, {tensor.layout}, is opaque")
@@ -130,7 +132,7 @@ class Encoder:
         if code is None:
             code, shape = "U8", (*shape, data.itemsize)
         key = _unique(path[:-1] or self._owner, self._keys[self._owner])
-        self.blobs.append(Blob(self._owner, key, code, shape, data.nbytes, data))
+        self.blobs.append(Blob(len(self.blobs), self._owner, key, code, shape, data.nbytes, data))
 
     def _earlier(self, identity: Hashable) -> tuple[str, int] | None:
         """A reference to the same thing met before. Otherwise it gets the next number."""

@@ -12,6 +12,7 @@ from ...errors import CorruptSnapshotError, ReprostateError
 from ..tree import FACTORIES
 
 MAX_DEPTH = 100
+MAX_DIMENSIONS = 64
 
 # These stand for themselves. Every other node is an array that begins with its tag.
 NATIVE = frozenset({type(None), bool, int, float, str, bytes})
@@ -53,7 +54,7 @@ def require(condition: object, fault: str) -> None:
 
 def sizes(values: Any) -> tuple[int, ...]:
     """`values`, if they can be a shape or an offset."""
-    require(type(values) is tuple and len(values) <= 64, "not a shape")
+    require(type(values) is tuple and len(values) <= MAX_DIMENSIONS, "not a shape")
     for value in values:
         if type(value) is not int or not 0 <= value < 1 << 62:
             raise ValueError("not a size")

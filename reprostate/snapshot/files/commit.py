@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from ...errors import CorruptSnapshotError, StorageError, UsageError
+from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, UsageError
 from ..encoding.blobs import DataFile
-from ..storage.names import MANIFEST, MARKER, is_ours
+from ..storage.names import MANIFEST, MARKER, is_ours, looks_like_ours
 from ..storage.store import PathLike, Store, storage_errors, store_at
 from ..threads import IO_THREADS, in_parallel
 from .crypto import MasterKey
@@ -24,12 +24,14 @@ class Transaction:
         self._marked = MARKER in names
         # What stays when the transaction ends. Without a readable manifest, nothing is known to be dead.
         self._needed = set(names)
+        self.listed: set[str] = set()  # by a manifest, so they are ours even without check digits
         if MANIFEST in names:
             self._old = store.read(MANIFEST, MAX_SIZE)
             try:
                 self._needed = {file.name for file in Manifest.parse(store.path, self._old).files}
+                self.listed |= self._needed
             except (CorruptSnapshotError, UsageError):
-                if not (self._marked or any(map(is_ours, names))):
+                if not (self._marked or any(map(looks_like_ours, names))):
                     raise StorageError(
                         f"Cannot dump to {store.path!r}: the {MANIFEST!r} there is no snapshot's, and would "
                         "be lost. Move it, or choose another directory."
@@ -84,7 +86,8 @@ class Transaction:
                 self._store.remove(name)
 
         with contextlib.suppress(OSError):
-            dead = [name for name in self._store.names() if is_ours(name) and name not in self._needed]
+            dead = [name for name in self._store.names() if is_ours(name) or name in self.listed]
+            dead = [name for name in dead if name not in self._needed]
             in_parallel(remove, dead, IO_THREADS if len(dead) > IO_THREADS else 1)
 
 
@@ -112,34 +115,6 @@ def is_snapshot(path: PathLike) -> bool:
         return store.stamp(MANIFEST) is not None or store.stamp(MARKER) is not None
 
 
-def copy_snapshot(source: PathLike, destination: PathLike) -> None:
-    """Copy a snapshot byte for byte, checking it on the way, and commit it as a dump would. Needs no key."""
-    origin, target = store_at(source), store_at(destination)
-    with storage_errors(f"copy {origin.path!r} to", target.path):
-        manifest = Manifest.read(origin)
-
-        def copy(file: DataFile) -> None:
-            if target.stamp(file.name) is not None:  # from an earlier copy, or the source is the target
-                with contextlib.suppress(CorruptSnapshotError):
-                    return _adopt_if_whole(target, file)
-            with contextlib.closing(open_file(origin, file, manifest.checksum)) as opened:
-                if target.stamp(file.name) is not None:
-                    opened.check(lambda count: None)  # before the only other copy goes
-                    target.remove(file.name)
-                return target.write(file.name, file.size, opened.chunks())
-
-        with transaction(target) as current:
-            in_parallel(copy, manifest.files, IO_THREADS)
-            current.commit(manifest.data, {file.name for file in manifest.files})
-
-
-def _adopt_if_whole(store: Store, file: DataFile) -> None:
-    with contextlib.closing(OpenFile(store, file, None)) as opened:
-        opened.check(lambda count: None)
-        if not store.adopt(file.name, store.path, opened.stamp):
-            raise damaged(store.path, file, "is changing")
-
-
 def delete_snapshot(path: PathLike) -> None:
     """Remove a snapshot, and its directory unless foreign files are in it.
 
@@ -152,10 +127,14 @@ def delete_snapshot(path: PathLike) -> None:
         except (FileNotFoundError, NotADirectoryError):
             return
         with store.lock():
+            listed = set()
+            with contextlib.suppress(SnapshotNotFoundError, CorruptSnapshotError, UsageError):
+                listed = {file.name for file in Manifest.read(store).files}
             for name in (MARKER, MANIFEST):  # a marker without a manifest would mean damage
                 store.remove(name)
                 store.sync()
-            in_parallel(store.remove, [name for name in store.names() if is_ours(name)], IO_THREADS)
+            ours = [name for name in store.names() if is_ours(name) or name in listed]
+            in_parallel(store.remove, ours, IO_THREADS)
             store.vacate()
 
 

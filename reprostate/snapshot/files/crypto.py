@@ -4,7 +4,7 @@ import hmac
 import os
 import unicodedata
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...errors import UsageError
 
@@ -55,6 +55,36 @@ class MasterKey:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         return AESGCM(self.subkey(name))
+
+
+def seal(key: bytes, number: int, plain: memoryview, sealed: memoryview) -> None:
+    """Encrypt one chunk, and put its tag after it."""
+    context = _gcm(key, number).encryptor()
+    context.update_into(plain, sealed)
+    context.finalize()
+    sealed[-TAG:] = context.tag
+
+
+def unseal(key: bytes, number: int, sealed: memoryview, plain: memoryview) -> bool:
+    """Whether the chunk is authentic. Older releases of cryptography want `plain` as long as `sealed`."""
+    from cryptography.exceptions import InvalidTag
+
+    if len(sealed) < TAG:
+        return False
+    context = _gcm(key, number, bytes(sealed[-TAG:])).decryptor()
+    context.update_into(sealed[:-TAG], plain)
+    try:
+        context.finalize()
+    except InvalidTag:
+        return False
+    return True
+
+
+def _gcm(key: bytes, number: int, tag: bytes | None = None) -> Any:
+    # Not `AESGCM`, which writes into a given buffer only from cryptography 47 on.
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+    return Cipher(algorithms.AES(key), modes.GCM(nonce(number), tag))
 
 
 def nonce(chunk: int) -> bytes:

@@ -8,36 +8,32 @@ from typing import BinaryIO
 import xxhash
 
 from ...errors import CorruptSnapshotError
-from ..encoding.blobs import Blob, DataFile
+from ..encoding.blobs import Blob, DataFile, table_of
 from ..storage.names import new_name
 from ..storage.store import Store
 from ..tensors.dense import ReadInto, aligned, move, pieces
-from .crypto import PLAIN_CHUNK, SEALED_CHUNK, TAG, MasterKey, nonce, sealed_size
+from .crypto import PLAIN_CHUNK, SEALED_CHUNK, TAG, MasterKey, seal, sealed_size, unseal
 
 _CHUNKS_PER_WRITE = 4
-_CHECK_STEP = 256 << 10  # still in the core's own cache when it is hashed
+_STEP = 256 << 10  # still in the core's own cache when it is gone over a second time
 
 seen_damaged: set[str] = set()  # by this process, which will not build another snapshot on them
 
 
-def write_file(store: Store, blobs: Sequence[Blob], table: bytes, key: MasterKey | None) -> DataFile:
+def write_file(store: Store, blobs: Sequence[Blob], key: MasterKey | None) -> DataFile:
+    """Blobs that lack their checksum get it on the way."""
     owner = blobs[0].owner
     name = new_name("sealed") if key else new_name("safetensors", owner)
     header = _header(blobs)
     size = len(header) + sum(blob.nbytes for blob in blobs)
 
-    def stream() -> Iterator[memoryview]:
-        yield memoryview(header)
-        for blob in blobs:
-            yield from pieces(blob.data)
-
     buffer = aligned(min(size, _CHUNKS_PER_WRITE * (PLAIN_CHUNK if key else SEALED_CHUNK)))
-    chunks = _gathered(stream(), buffer)
+    chunks = _gathered(_stream(header, blobs), buffer)
     if key:
         chunks, size = _sealed(chunks, key, name, aligned(sealed_size(len(buffer)))), sealed_size(size)
     hasher = xxhash.xxh3_128()
     store.write(name, size, _hashed(chunks, hasher))
-    return DataFile(name, size, hasher.digest(), owner, table)
+    return DataFile(name, size, hasher.digest(), owner, table_of(blobs))
 
 
 def _header(blobs: Sequence[Blob]) -> bytes:
@@ -50,6 +46,20 @@ def _header(blobs: Sequence[Blob]) -> bytes:
     text = f"{{{','.join(rows)}}}".encode()
     text += b" " * (-(len(text) + 8) % 64)
     return len(text).to_bytes(8, "little") + text
+
+
+def _stream(header: bytes, blobs: Sequence[Blob]) -> Iterator[memoryview]:
+    yield memoryview(header)
+    for blob in blobs:
+        if blob.checksum:
+            yield from pieces(blob.data)
+        else:
+            hasher = xxhash.xxh3_128()
+            steps = (
+                piece[at : at + _STEP] for piece in pieces(blob.data) for at in range(0, len(piece), _STEP)
+            )
+            yield from _hashed(steps, hasher)
+            blob.checksum = hasher.digest()
 
 
 def _gathered(stream: Iterable[memoryview], buffer: memoryview) -> Iterator[memoryview]:
@@ -70,12 +80,12 @@ def _gathered(stream: Iterable[memoryview], buffer: memoryview) -> Iterator[memo
 def _sealed(
     stream: Iterable[memoryview], key: MasterKey, name: str, buffer: memoryview
 ) -> Iterator[memoryview]:
-    cipher, number = key.cipher(name), 0
+    subkey, number = key.subkey(name), 0
     for plain in stream:
         used = 0
         for start in range(0, len(plain), PLAIN_CHUNK):
             chunk = plain[start : start + PLAIN_CHUNK]
-            cipher.encrypt_into(nonce(number), chunk, None, buffer[used : used + len(chunk) + TAG])
+            seal(subkey, number, chunk, buffer[used : used + len(chunk) + TAG])
             used, number = used + len(chunk) + TAG, number + 1
         yield buffer[:used]
 
@@ -96,13 +106,15 @@ def damaged(path: str, file: DataFile, fault: str) -> CorruptSnapshotError:
 
 
 class OpenFile:
-    """A data file, open for reading by any number of threads."""
+    """A data file, open for reading by any number of threads. A `copy` of it has no stamp."""
 
-    def __init__(self, store: Store, file: DataFile, key: MasterKey | None) -> None:
+    def __init__(
+        self, store: Store, file: DataFile, key: MasterKey | None, copy: BinaryIO | None = None
+    ) -> None:
         self._path, self._file = store.path, file
-        self._cipher = key.cipher(file.name) if key else None
+        self._subkey = key.subkey(file.name) if key else b""
         self._handle: BinaryIO
-        self._handle, self.stamp = store.open(file.name)
+        self._handle, self.stamp = (copy, None) if copy else store.open(file.name)
 
     def close(self) -> None:
         self._handle.close()
@@ -115,25 +127,25 @@ class OpenFile:
         buffer, hasher = aligned(min(size, step)), xxhash.xxh3_128()
         for start in range(0, size, step):
             chunk = buffer[: size - start]
-            self._read_stored(chunk, start)
+            self.read_stored(chunk, start)
             hasher.update(chunk)
             yield chunk
         if hasher.digest() != self._file.checksum:
             raise damaged(self._path, self._file, "does not match its checksum")
 
     def check(self, advance: Callable[[int], None]) -> None:
-        plain = aligned(min(self._file.size, PLAIN_CHUNK)) if self._cipher else None
-        for number, chunk in enumerate(self.chunks(SEALED_CHUNK if self._cipher else _CHECK_STEP)):
+        plain = aligned(min(self._file.size, SEALED_CHUNK)) if self._subkey else None
+        for number, chunk in enumerate(self.chunks(SEALED_CHUNK if self._subkey else _STEP)):
             if plain is not None:  # anyone can forge a checksum
-                self._unseal(number, chunk, plain[: max(len(chunk) - TAG, 0)])
+                self._unseal(number, chunk, plain)
             advance(len(chunk))
 
     def reader(self) -> ReadInto:
         """Reads the safetensors file's bytes, for one thread."""
-        if not self._cipher:
-            return self._read_stored
+        if not self._subkey:
+            return self.read_stored
         size = self._file.size
-        sealed, plain = aligned(min(size, SEALED_CHUNK)), aligned(min(size, PLAIN_CHUNK))
+        sealed, plain = aligned(min(size, SEALED_CHUNK)), aligned(min(size, SEALED_CHUNK))
         cached = -1
 
         def read(view: memoryview, start: int) -> None:
@@ -143,15 +155,15 @@ class OpenFile:
                 chunk = sealed[: size - number * SEALED_CHUNK]
                 count = min(len(view), PLAIN_CHUNK - skip)
                 if number != cached:
-                    self._read_stored(chunk, number * SEALED_CHUNK)
-                    self._unseal(number, chunk, plain[: len(chunk) - TAG])
+                    self.read_stored(chunk, number * SEALED_CHUNK)
+                    self._unseal(number, chunk, plain)
                     cached = number
                 move(view[:count], plain[skip : skip + count])
                 view, start = view[count:], start + count
 
         return read
 
-    def _read_stored(self, view: memoryview, start: int) -> None:
+    def read_stored(self, view: memoryview, start: int) -> None:
         # Not a memory map: there an I/O error or a truncation kills the process.
         while view:
             count = os.preadv(self._handle.fileno(), [view[: 1 << 30]], start)
@@ -160,10 +172,5 @@ class OpenFile:
             view, start = view[count:], start + count
 
     def _unseal(self, number: int, chunk: memoryview, plain: memoryview) -> None:
-        from cryptography.exceptions import InvalidTag
-
-        assert self._cipher
-        try:
-            self._cipher.decrypt_into(nonce(number), chunk, None, plain)
-        except InvalidTag:
-            raise damaged(self._path, self._file, "fails authentication") from None
+        if not unseal(self._subkey, number, chunk, plain):
+            raise damaged(self._path, self._file, "fails authentication")

@@ -16,7 +16,7 @@ from ...errors import (
 )
 from ..encoding.blobs import DataFile
 from ..encoding.wire import pack, parsing, require, sizes, unpack
-from ..storage.names import MANIFEST, MARKER, is_ours
+from ..storage.names import MANIFEST, MARKER, looks_like_ours
 from ..storage.store import Store
 from .crypto import SALT, MasterKey, Secret, nonce
 
@@ -117,7 +117,9 @@ class Manifest:
                     "Upgrade reprostate."
                 )
             files = [DataFile(name, sizes((size,))[0], checksum) for name, size, checksum in outer["files"]]
-            require(all(is_ours(file.name) for file in files), "it names a file that is not a snapshot's")
+            require(
+                all(looks_like_ours(file.name) for file in files), "it names a file that is not a snapshot's"
+            )
             require(all(type(file.checksum) is bytes for file in files), "a malformed checksum")
             if outer["encryption"] is None:
                 return cls(path, data, version, files, None, "", outer["body"])

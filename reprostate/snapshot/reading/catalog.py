@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ...garbage import collector_paused
 from ..encoding.blobs import DataFile, Extent, extents_in
 from ..encoding.decode import Composite, Decoder, ShardBlock, Source
 from ..encoding.wire import MAPPINGS, NATIVE, SEQUENCES, parsing, require, unpack
@@ -33,7 +34,7 @@ class Catalog:
         if rank not in self._contents:
             share = self.share(rank)
             contents = Contents(self.header, {}, {})
-            with parsing(self.file):
+            with parsing(self.file), collector_paused():
                 decoder = Decoder(share.devices, self._extents_of(share))
                 for section, name, tree in share.trees:
                     require(type(name) is str, "a malformed name")

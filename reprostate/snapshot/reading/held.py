@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -34,12 +35,15 @@ class HeldFiles:
         """Open the files ahead, where that is cheap. False if it is too late: the snapshot was replaced."""
         if not is_url(self.store.path):
             for file in files:
-                if file.name not in self._open and _has_room():
+                if file.name not in self._open and room():
                     try:
-                        self._keep(file, OpenFile(self.store, file, self.key))
+                        self.keep(file, OpenFile(self.store, file, self.key))
                     except FileNotFoundError:
                         return not was_replaced(self.store, self.checksum)
         return True
+
+    def holds(self, file: DataFile) -> bool:
+        return file.name in self._open
 
     def check(self, files: Iterable[DataFile], keep: bool, progress: Progress | None = None) -> None:
         unchecked = sorted({file for file in files if file not in self.checked}, key=lambda file: -file.size)
@@ -67,25 +71,26 @@ class HeldFiles:
         opened = held or open_file(self.store, file, self.checksum, self.key)
         try:
             downloaded = not held and is_url(self.store.path)
-            if downloaded or self.checked.get(file) != opened.stamp:
+            if downloaded or file not in self.checked or self.checked[file] != opened.stamp:
                 opened.check(advance)
                 self.checked[file] = opened.stamp
-            if keep and not held and _has_room():
-                held = self._keep(file, opened)
+            if keep and not held and room():
+                held = self.keep(file, opened)
             yield opened
         finally:
             if not held:
                 opened.close()
 
-    def _keep(self, file: DataFile, opened: OpenFile) -> OpenFile:
+    def keep(self, file: DataFile, opened: OpenFile) -> OpenFile:
         self._open[file.name] = opened
         _all_held.add(opened)
         return opened
 
 
-def _has_room() -> bool:
+def room() -> int:
+    """How many more files may be held."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return limit == resource.RLIM_INFINITY or len(_all_held) < limit // 2
+    return sys.maxsize if limit == resource.RLIM_INFINITY else max(limit // 2 - len(_all_held), 0)
 
 
 def _close_all(files: dict[str, OpenFile]) -> None:

@@ -10,16 +10,18 @@ import xxhash
 
 from ...accelerator import accelerator
 from ...errors import MismatchError, UsageError
+from ...ranks import Team
 from ..encoding.blobs import DataFile, Extent
 from ..encoding.decode import Composite, ShardBlock
 from ..encoding.wire import parsing
-from ..storage.store import storage_errors
+from ..storage.store import is_url, storage_errors
 from ..tensors.allocation import allocate
 from ..tensors.composite import put_together
 from ..tensors.dense import CPU, Dense, checksum, fill
-from ..threads import CPU_THREADS, in_parallel
+from ..threads import cpu_threads, in_parallel
 from ..tree import Contents, Shard, Stored, Target, Tree
 from .catalog import Catalog, stored_in
+from .downloads import download_together
 from .held import HeldFiles, Progress
 
 
@@ -67,6 +69,13 @@ class Reader:
             summary = xxhash.xxh3_128_digest(repr([(b.offset, b.extent.checksum) for b in blocks]).encode())
         return Listing(key, sum(extent.nbytes for extent in extents), summary.hex())
 
+    def fetch(self, wanted: Mapping[Stored, Target], team: Team) -> None:
+        """Collective, and optional. At a URL, download once what several ranks need for these targets."""
+        if team.size > 1 and is_url(self.path):
+            with team.together(), storage_errors("read", self.path):
+                files = self._files(wanted)
+            download_together(self.held, files, team)
+
     def check(
         self, what: Iterable[Tree] | Mapping[Stored, Target] | None = None, progress: Progress | None = None
     ) -> None:
@@ -82,7 +91,7 @@ class Reader:
                 files = {file for rank in range(self.world_size) for file in catalog.share(rank).files}
             else:
                 wanted = what if isinstance(what, Mapping) else dict.fromkeys(stored_in(what), CPU)
-                files = {extent.file for pair in wanted.items() for extent in self._extents(*pair)}
+                files = self._files(wanted)
             self.held.check(files, what is not None, progress)
 
     def read(self, wanted: Mapping[Stored, Target]) -> dict[Stored, Any]:
@@ -106,7 +115,7 @@ class Reader:
             accelerator().synchronize(device)
         files = sorted(copies, key=lambda file: -file.size)
         with storage_errors("read", self.path):
-            in_parallel(copy, files, CPU_THREADS if files and files[0].size > 1 << 20 else 1)
+            in_parallel(copy, files, cpu_threads() if files and files[0].size > 1 << 20 else 1)
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
         for stored, target in wanted.items():
             source = self.catalog.sources[stored]
@@ -117,6 +126,9 @@ class Reader:
             elif isinstance(source, Extent) and isinstance(target, torch.Tensor | np.ndarray):
                 _check_expanded(target, source)
         return results
+
+    def _files(self, wanted: Mapping[Stored, Target]) -> set[DataFile]:
+        return {extent.file for pair in wanted.items() for extent in self._extents(*pair)}
 
     def _extents(self, stored: Stored, target: Target) -> list[Extent]:
         _check_target(stored, target)

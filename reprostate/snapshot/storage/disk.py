@@ -97,21 +97,23 @@ class DiskStore:
                         chunk = chunk[written:]
             _sync(fd)
 
-    def adopt(self, name: str, home: str, stamp: Hashable) -> bool:
+    def adopt(self, name: str, home: str, stamp: Hashable, known_as: str | None = None) -> Hashable | None:
+        if known_as not in (None, name):
+            return None  # links share their damage, so files that were written apart stay apart
         if any(os.path.islink(os.path.join(folder, name)) for folder in (home, self.path)):
-            return False  # the directory would not be whole by itself
+            return None  # the directory would not be whole by itself
         if self.stamp(name) is None:
             try:
                 if DiskStore(home).stamp(name) != stamp:
-                    return False
+                    return None
                 os.link(os.path.join(home, name), self._at(name))
             except OSError:  # another device, no hard links, or deleted just now: writing it will do
-                return False
+                return None
         if self.stamp(name) != stamp:
-            return False
+            return None
         with opened(self._at(name), os.O_RDONLY) as fd:
             _sync(fd)  # a file that we only checked may be someone's fresh copy
-        return True
+        return stamp
 
     def publish(self, name: str, data: bytes) -> None:
         temporary = new_name("tmp")

@@ -4,8 +4,11 @@ import contextlib
 import tempfile
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
 from ...errors import ReprostateError, UsageError
+from .clients import file_system
+from .store import is_url
 
 _PART = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000
@@ -16,11 +19,10 @@ class RemoteStore:
     """A `Store`."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
-
         self.path = url
+        self._service = urlsplit(url)[:2] if "::" not in url else url
         try:
-            self._fs, self._root = fsspec.core.url_to_fs(url)
+            self._fs, self._root = file_system(url)
         except (ImportError, ValueError) as error:
             raise UsageError(f"Cannot use {url!r}: {error}") from error
 
@@ -74,8 +76,25 @@ class RemoteStore:
                     file.closed = True  # or it would try to finish the upload when collected
                 raise
 
-    def adopt(self, name: str, home: str, stamp: Hashable) -> bool:
-        return home == self.path and self.stamp(name) == stamp
+    def adopt(self, name: str, home: str, stamp: Hashable, known_as: str | None = None) -> Hashable | None:
+        known_as = known_as or name
+        if (home, known_as) == (self.path, name):
+            return stamp if self.stamp(name) == stamp else None
+        # A file that is here under this name may belong to the snapshot that is being replaced.
+        if not is_url(home) or self.stamp(name) is not None:
+            return None
+        source = RemoteStore(home)
+        if source._service != self._service or source.stamp(known_as) != stamp:
+            return None
+        try:
+            with _os_errors():
+                self._fs.cp_file(source._at(known_as), self._at(name))
+            if source.stamp(known_as) == stamp:
+                return self.stamp(name)
+        except OSError:  # the store does not copy, or it was deleted just now: sending it will do
+            pass
+        self.remove(name)
+        return None
 
     def publish(self, name: str, data: bytes) -> None:
         with _os_errors():

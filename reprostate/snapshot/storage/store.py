@@ -1,12 +1,15 @@
 """Where a snapshot lives, and what the commit protocol needs of that place."""
 
 import os
+import random
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from threading import current_thread, main_thread
 from typing import BinaryIO, Protocol
 
 from ...errors import ReprostateError, StorageError, UsageError
+from .clients import may_draw
 
 PathLike = str | os.PathLike[str]
 
@@ -59,8 +62,11 @@ class Store(Protocol):
     def write(self, name: str, size: int, chunks: Iterable[memoryview]) -> None:
         """Write a new file and make its contents durable. The chunks are aligned for direct I/O."""
 
-    def adopt(self, name: str, home: str, stamp: Hashable) -> bool:
-        """Have here, durably and without writing it, the file with that stamp, last seen in `home`."""
+    def adopt(self, name: str, home: str, stamp: Hashable, known_as: str | None = None) -> Hashable | None:
+        """Have here, durably and without sending its bytes, the file with that stamp, last seen in `home`.
+
+        `known_as` is its name there, if that is another. Returns its stamp here, or None if it cannot be had.
+        """
 
     def publish(self, name: str, data: bytes) -> None:
         """Create or replace a small file in one step."""
@@ -85,6 +91,8 @@ def store_at(path: PathLike) -> Store:
 
 @contextmanager
 def storage_errors(action: str, path: str) -> Iterator[None]:
+    """Around all work on a store: it fails with `StorageError`, and leaves `random` where it was."""
+    stream = random.getstate() if may_draw(path) and current_thread() is main_thread() else None
     try:
         yield
     except ReprostateError:
@@ -93,3 +101,6 @@ def storage_errors(action: str, path: str) -> Iterator[None]:
         failure = StorageError(f"Cannot {action} {path!r}: {error}")
         failure.errno = error.errno
         raise failure from error
+    finally:
+        if stream:
+            random.setstate(stream)

@@ -20,6 +20,8 @@ ReadInto = Callable[[memoryview, int], None]  # fills the view with the bytes at
 CPU = torch.device("cpu")
 SLAB = 4 << 20  # the most that one thread copies aside at a time
 SMALL = 64 << 10  # below this, releasing the GIL costs more than it gives
+_HUGE_PAGE = 2 << 20
+_SAMPLES = 256
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # `Tensor.numpy()` would do, but it leaves the user's storage unresizable for good.
@@ -46,7 +48,11 @@ def flat(data: Dense | memoryview) -> memoryview | None:
 
 def aligned(size: int) -> memoryview:
     """New memory that begins on a page, as direct I/O demands."""
-    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE:  # far fewer faults, and the disk gets it in fewer requests
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has these, and not every build
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)[:size]
 
 
 def move(target: memoryview, source: memoryview) -> None:
@@ -118,6 +124,18 @@ def checksum(data: Dense | memoryview) -> bytes:
     for piece in pieces(data):
         hasher.update(piece)
     return hasher.digest()
+
+
+def sample(data: Dense) -> bytes:
+    """A checksum of a few evenly spread parts of `data`. If it has changed, so has `data`."""
+    if (view := flat(data)) is not None:
+        return xxhash.xxh3_128_digest(view[:: -(len(view) // _SAMPLES | 1)].tobytes())
+    box, wanted = [], _SAMPLES
+    for dim, size in enumerate(data.shape, 1):
+        count = min(size, wanted if dim == data.ndim else math.isqrt(wanted))
+        box.append(slice(None, None, -(-size // count)))
+        wanted //= count
+    return checksum(_cut(data, tuple(box)))
 
 
 def fill(target: Dense, read: ReadInto, start: int, shape: tuple[int, ...], origin: Sequence[int]) -> None:

@@ -35,7 +35,7 @@ class BackgroundJob:
             self._done.set()
 
     def wait(self) -> None:
-        """ShardBlock until the work is done, and raise its error, once. In a forked child, do neither."""
+        """Block until the work is done, and raise its error, once. In a forked child, do neither."""
         if self._process == os.getpid():
             self._done.wait()
             _unclaimed.discard(self)

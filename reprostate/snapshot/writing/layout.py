@@ -5,9 +5,9 @@ by whether they changed and by how many ranks hold them, in a way that gives all
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import xxhash
 
@@ -16,10 +16,13 @@ from ..encoding.blobs import Blob, DataFile, entry_of, table_of
 from ..encoding.wire import pack, unpack
 from ..threads import batches
 
+Name = TypeVar("Name", bytes, str)
+
 FILE_SIZE = 32 << 20
 _SMALLEST_SHARE = 1 << 20
 _MOST_FILES = 64  # of one object, about: beyond that files grow
 _ENTRY_COST = 1024  # in bytes; bounds the header of a file of tiny tensors
+_WIDTHS = {"16": 2, "32": 4, "64": 8}
 
 
 class KnownFile(NamedTuple):
@@ -32,10 +35,15 @@ class KnownFile(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedFile:
-    numbers: list[int]  # of its blobs, in the order of their bytes
+    blobs: list[Blob]  # in the order of their bytes
     table: bytes
     identity: bytes
     nbytes: int
+
+    @classmethod
+    def of(cls, blobs: list[Blob], table: bytes = b"") -> "PlannedFile":
+        table = table or table_of(blobs)
+        return cls(blobs, table, identity_of(blobs[0].owner, table), sum(blob.nbytes for blob in blobs))
 
 
 def identity_of(owner: str, table: bytes) -> bytes:
@@ -68,40 +76,43 @@ def lay_out(blobs: Sequence[Blob], known: dict[bytes, KnownFile], team: Team) ->
             if all(holders[number] == counts[identity] for number in found)
         }
 
-    files: list[list[int]] = []
+    files: list[list[Blob]] = []
     filed: set[int] = set()
     for found in intact.values():
         if filed.isdisjoint(found):
-            files.append(found)
+            files.append([blobs[number] for number in found])
             filed.update(found)
-    groups: dict[tuple[str, int, bool], list[int]] = {}
+    groups: dict[tuple[int, bool], list[Blob]] = {}
     for number, blob in enumerate(blobs):
         if number not in filed:
-            groups.setdefault((blob.owner, holders[number], number in unchanged), []).append(number)
-    for (_, count, _), group in groups.items():
-        files.extend(_cut(group, blobs, count))
-    return [_planned(numbers, blobs) for numbers in sorted(files, key=min)]
+            groups.setdefault((holders[number], number in unchanged), []).append(blob)
+    for (count, _), group in groups.items():
+        files.extend(cut(group, count))
+    return list(map(PlannedFile.of, files))
 
 
-def _cut(group: list[int], blobs: Sequence[Blob], holders: int) -> Iterable[list[int]]:
-    def cost(number: int) -> int:
-        return blobs[number].nbytes + _ENTRY_COST
+def cut(blobs: Sequence[Blob], holders: int = 1) -> Iterator[list[Blob]]:
+    """The files for blobs that are alike in all but their owner. This needs no checksums."""
 
-    total = sum(map(cost, group))
-    limit = max(total // _MOST_FILES, min(FILE_SIZE, max(-(-total // holders), _SMALLEST_SHARE)))
-    for numbers in batches(group, cost, limit):
-        # Widest elements first, which aligns every tensor: safetensors allows no gaps.
-        yield sorted(numbers, key=lambda number: -_width(blobs[number].code))
+    def cost(blob: Blob) -> int:
+        return blob.nbytes + _ENTRY_COST
+
+    by_owner: dict[str, list[Blob]] = {}
+    for blob in blobs:
+        by_owner.setdefault(blob.owner, []).append(blob)
+    for group in by_owner.values():
+        total = sum(map(cost, group))
+        limit = max(total // _MOST_FILES, min(FILE_SIZE, max(-(-total // holders), _SMALLEST_SHARE)))
+        for file in batches(group, cost, limit):
+            # Widest elements first, which aligns every tensor: safetensors allows no gaps.
+            yield sorted(file, key=lambda blob: -_WIDTHS.get(blob.code[-2:], 1))
 
 
-def _width(code: str) -> int:
-    return {"16": 2, "32": 4, "64": 8}.get(code[-2:], 1)
-
-
-def _planned(numbers: list[int], blobs: Sequence[Blob]) -> PlannedFile:
-    members = [blobs[number] for number in numbers]
-    table = table_of(members)
-    return PlannedFile(numbers, table, identity_of(members[0].owner, table), sum(b.nbytes for b in members))
+def held_by_several(blobs: Sequence[Blob], team: Team) -> list[Blob]:
+    """Collective. Those that another rank may hold too, to judge by their samples."""
+    tokens = [xxhash.xxh3_64_digest(pack((b.owner, b.key, b.code, b.shape, b.sample))) for b in blobs]
+    counts = _count(tokens, team)
+    return [blob for blob, token in zip(blobs, tokens, strict=True) if counts[token] > 1]
 
 
 def _count(tokens: list[bytes], team: Team) -> dict[bytes, int]:
@@ -122,16 +133,16 @@ def divide(plan: Sequence[PlannedFile], known: dict[bytes, KnownFile], team: Tea
     return list({file.identity: file for file in plan if file.identity in duties}.values())
 
 
-def assign(offers: Sequence[Sequence[tuple[bytes, int, bool]]]) -> list[list[bytes]]:
+def assign(offers: Sequence[Sequence[tuple[Name, int, bool]]]) -> list[list[Name]]:
     """Give each file to a rank that can keep it, or else to the holder that has least to write."""
-    holders: dict[tuple[bytes, int], list[int]] = {}
-    keepers: dict[bytes, int] = {}
+    holders: dict[tuple[Name, int], list[int]] = {}
+    keepers: dict[Name, int] = {}
     for rank, theirs in enumerate(offers):
         for identity, nbytes, can_keep in theirs:
             holders.setdefault((identity, nbytes), []).append(rank)
             if can_keep:
                 keepers.setdefault(identity, rank)
-    duties: list[list[bytes]] = [[] for _ in offers]
+    duties: list[list[Name]] = [[] for _ in offers]
     loads = [0] * len(offers)
     for (identity, nbytes), ranks in sorted(holders.items(), key=lambda item: (len(item[1]), -item[0][1])):
         if identity in keepers:

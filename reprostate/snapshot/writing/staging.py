@@ -9,7 +9,7 @@ import torch
 from ...accelerator import accelerator
 from ..encoding.blobs import Blob
 from ..tensors.dense import SLAB, SMALL, assign, flat, move, shaped
-from ..threads import CPU_THREADS, in_parallel
+from ..threads import cpu_threads, in_parallel
 
 _ALIGNMENT = 64
 
@@ -18,6 +18,7 @@ class Staging:
     def __init__(self) -> None:
         self._memory = memoryview(b"")
         self._unpin: weakref.finalize[[], Staging] | None = None
+        self._refused = False  # to pin this memory
 
     def stage(self, blobs: Sequence[Blob]) -> None:
         """Point every blob at a copy of its bytes. Copies from a device still need its stream synced."""
@@ -42,7 +43,7 @@ class Staging:
                 large += [
                     (copy[at : at + step], source[at : at + step]) for at in range(0, blob.nbytes, step)
                 ]
-        in_parallel(lambda pair: move(*pair), large, CPU_THREADS)
+        in_parallel(lambda pair: move(*pair), large, cpu_threads())
         for blob, copy in zip(blobs, copies, strict=True):
             blob.data = copy
 
@@ -52,16 +53,21 @@ class Staging:
             # Shared, so that forking a loader's worker does not make each page fault again. The margin
             # spares a growing buffer a new mapping at every dump; untouched pages cost nothing.
             self._memory = memoryview(mmap.mmap(-1, size + (0 if pinned else size // 8) + mmap.PAGESIZE))
-        if pinned and not self._unpin:
+        if pinned and not (self._unpin or self._refused):
             # Not `pin_memory`, whose allocator rounds the size up to a power of two.
             address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-            self._unpin = weakref.finalize(self, accelerator().pin_region(address, len(self._memory)))
+            try:
+                unpin = accelerator().pin_region(address, len(self._memory))
+            except RuntimeError:  # past a limit on locked memory: the copies are slower, and as good
+                self._refused = True
+                return
+            self._unpin = weakref.finalize(self, unpin)
             self._unpin.atexit = False
 
     def release(self) -> None:
         if self._unpin:
             self._unpin()
-        self._memory, self._unpin = memoryview(b""), None
+        self._memory, self._unpin, self._refused = memoryview(b""), None, False
 
     def abandon(self) -> None:
         """In a forked child: the memory is still the parent's, and CUDA must not be called."""

@@ -1,26 +1,21 @@
-"""Dumping: encode, stage, hash, lay out, write, commit. One process is a team of one."""
+"""One dump after another, in the foreground or behind the training."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 
 from ... import ranks
 from ...accelerator import accelerator
 from ...errors import UsageError
+from ...garbage import collector_paused
 from ...ranks import Team
-from ..encoding.blobs import Blob, DataFile
-from ..encoding.encode import Encoder
-from ..encoding.wire import pack
-from ..files.commit import transaction
 from ..files.crypto import MasterKey, Secret, checked_secret
-from ..files.data import seen_damaged, write_file
-from ..files.manifest import Share, check_size, pack_manifest
-from ..storage.store import PathLike, Store, storage_errors, store_at
-from ..tensors.dense import SMALL, checksum
-from ..threads import CPU_THREADS, IO_THREADS, batches, in_parallel
+from ..storage.clients import may_draw
+from ..storage.store import PathLike, store_at
 from ..tree import Contents
 from .background import BackgroundJob
-from .layout import KnownFile, PlannedFile, divide, identity_of, lay_out
+from .layout import KnownFile
+from .pipeline import DumpPipeline
+from .previous import PreviousSnapshot
 from .staging import Staging
 
 
@@ -35,8 +30,7 @@ class Writer:
         self._process = os.getpid()
         self._job: BackgroundJob | None = None
         self._staging = Staging()
-        self._key: MasterKey | None = None  # of the known files
-        self._known: dict[bytes, KnownFile] = {}
+        self._previous = PreviousSnapshot()
 
     def write(
         self,
@@ -56,15 +50,20 @@ class Writer:
         team = ranks.team("snapshot")
         with team.together():
             store, secret = store_at(path), checked_secret(key)
-            header, share, blobs = _encode(contents)
-            if background:
-                self._staging.stage(blobs)
-            for device in share.devices:
-                if accelerator().owns(device):  # other threads copy on other streams
-                    accelerator().current_stream(device).synchronize()
+            with collector_paused():
+                pipeline = DumpPipeline(store, team, contents)
+            _wait_for(pipeline.devices)
+        master = self._agree_on_key(secret, team)
+        previous = self._previous if link and master == self._previous.key else PreviousSnapshot()
+        pipeline.share_out(previous)
+        background = background and not may_draw(store.path)
+        if background:
+            with team.together():
+                self._staging.stage(pipeline.needed)
+                _wait_for(pipeline.devices)
 
         def work() -> None:
-            self._dump(store, team, header, share, blobs, secret, link)
+            self._previous = pipeline.finish(previous, master, self._apart)
             with team.together():
                 if then:
                     then()
@@ -75,7 +74,7 @@ class Writer:
             work()
 
     def wait(self) -> None:
-        """ShardBlock until the last write is durable, and raise its error."""
+        """Block until the last write is durable, and raise its error."""
         if self._process != os.getpid():
             self._process = os.getpid()
             self._staging.abandon()
@@ -93,63 +92,14 @@ class Writer:
 
     def key_for(self, secret: Secret, salt: bytes | None) -> MasterKey:
         """The master key, without deriving it anew if it is the last one. Any salt will do for None."""
-        if self._key and self._key.secret == secret and salt in (None, self._key.salt):
-            return self._key
+        last = self._previous.key
+        if last and last.secret == secret and salt in (None, last.salt):
+            return last
         return MasterKey.derive(secret, salt)
 
     def remember(self, files: Iterable[KnownFile], key: MasterKey | None) -> None:
         """Take note of a snapshot's files, in place of those known so far."""
-        self._key = key
-        self._known = {identity_of(known.file.owner, known.file.table): known for known in files}
-
-    def _dump(
-        self,
-        store: Store,
-        team: Team,
-        header: bytes,
-        share: Share,
-        blobs: list[Blob],
-        secret: Secret | None,
-        link: bool,
-    ) -> None:
-        key = self._agree_on_key(secret, team)
-        known = self._known if link and key == self._key else {}
-
-        def provide(planned: PlannedFile) -> KnownFile:
-            file, home, stamp = known.get(planned.identity) or (None, "", None)
-            if not (file and stamp) or file.name in seen_damaged or not store.adopt(file.name, home, stamp):
-                file = write_file(store, [blobs[number] for number in planned.numbers], planned.table, key)
-                stamp = store.stamp(file.name)
-            return KnownFile(file, store.path, stamp)
-
-        @contextlib.contextmanager
-        def phase() -> Iterator[None]:
-            with team.together(), storage_errors("dump to", store.path):
-                yield
-
-        with contextlib.ExitStack() as stack:
-            with phase():
-                _hash(blobs)
-                if team.rank == 0:
-                    current = stack.enter_context(transaction(store))
-            plan = lay_out(blobs, known, team)
-            duties = sorted(divide(plan, known, team), key=lambda planned: -planned.nbytes)
-            with phase():
-                if team.rank and duties:
-                    store.create()  # an NFS client may remember that it was not there
-                provided = in_parallel(provide, duties, IO_THREADS)
-                if team.rank and provided:
-                    store.sync()  # rank 0's own sync may not reach this machine's cache
-            written = {planned.identity: it.file for planned, it in zip(duties, provided, strict=True)}
-            shares = _gather_shares(share, plan, written, team)
-            with phase():
-                if team.rank == 0:
-                    files = written.values() if self._apart else (f for it in shares for f in it.files)
-                    current.commit(pack_manifest(header, shares, key), {file.name for file in files})
-                    stack.close()
-        # What other ranks wrote is remembered too, so that all plan the next dump alike.
-        others = (DataFile("", p.nbytes, b"", blobs[p.numbers[0]].owner, p.table) for p in plan)
-        self.remember([*map(KnownFile, others), *provided], key)
+        self._previous = PreviousSnapshot(files, key)
 
     def _agree_on_key(self, secret: Secret | None, team: Team) -> MasterKey | None:
         key = self.key_for(secret, None) if secret is not None and team.rank == 0 else None
@@ -162,40 +112,8 @@ class Writer:
         return key
 
 
-def _encode(contents: Contents) -> tuple[bytes, Share, list[Blob]]:
-    """The packed header, this rank's share without its files, and the blobs to put in those."""
-    encoder = Encoder()
-    header = encoder.encode("header", contents.header)
-    if encoder.blobs:
-        raise UsageError("A snapshot's header holds no tensors or arrays.")
-    encoder = Encoder()
-    trees = [
-        (section, name, encoder.encode(name, tree))
-        for section, named in (("objects", contents.objects), ("own", contents.own))
-        for name, tree in named.items()
-    ]
-    check_size(sum(len(tree) for _, _, tree in trees))
-    return header, Share([str(device) for device in encoder.devices], trees, b"", []), encoder.blobs
-
-
-def _gather_shares(
-    share: Share, plan: list[PlannedFile], written: dict[bytes, DataFile], team: Team
-) -> list[Share]:
-    """Collective. On rank 0, every rank's share with its files, whoever wrote them."""
-    places, identities = pack([file.numbers for file in plan]), [file.identity for file in plan]
-    reports = team.gather((share.devices, share.trees, places, identities, written))
-    files = {identity: DataFile(*file) for *_, theirs in reports for identity, file in theirs.items()}
-    return [
-        Share(devices, trees, places, [files[identity] for identity in identities])
-        for devices, trees, places, identities, _ in reports
-    ]
-
-
-def _hash(blobs: Sequence[Blob]) -> None:
-    def hash_all(batch: Iterable[Blob]) -> None:
-        for blob in batch:
-            blob.checksum = checksum(blob.data)
-
-    hash_all(blob for blob in blobs if blob.nbytes < SMALL)
-    large = (blob for blob in blobs if blob.nbytes >= SMALL)
-    in_parallel(hash_all, list(batches(large, lambda blob: blob.nbytes)), CPU_THREADS)
+def _wait_for(devices: Iterable[str]) -> None:
+    """Other threads copy on other streams, so the current ones must have done their work."""
+    for device in devices:
+        if accelerator().owns(device):
+            accelerator().current_stream(device).synchronize()

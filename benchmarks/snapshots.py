@@ -63,9 +63,9 @@ class Bench:
             tensor.copy_(saved[name])
 
     def fresh(self, name, tensors=None):
-        """An empty place, and a change to the tensors so that no file of the last dump will do."""
+        """An empty place, and a change to every value, as a step of training makes."""
         for tensor in self.tensors.values() if tensors is None else tensors:
-            tensor.view(-1)[-1] += 1
+            tensor += 1
         shutil.rmtree(self.folder / name, ignore_errors=True)
         sync(self.folder)
         return self.folder / name
@@ -92,7 +92,7 @@ def synced(path, save):
 
 
 def dcp_writer(path):
-    return dcp.FileSystemWriter(path, thread_count=os.cpu_count(), sync_files=True)
+    return dcp.FileSystemWriter(path, thread_count=torch.get_num_threads(), sync_files=True)
 
 
 def raw_io(path, nbytes, write):
@@ -119,18 +119,10 @@ def evict(path):
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def report_on_disk(work, times, target):
-    """The target is the peers', unless the disk alone takes nearly that long."""
-    if 1.15 * times["raw"] > target * min(times[peer] for peer in PEERS):
-        report(f"{work} (the disk is the bottleneck)", times, 1.15, ["raw"])
-        print(f"  {times['reprostate'] / min(times[peer] for peer in PEERS):.2f}x the fastest peer")
-    else:
-        report(f"{work} (the disk is not the bottleneck)", times, target, PEERS)
-
-
 def dump(bench, rounds):
     times = in_turns({name: bench.timed(name, write) for name, write in bench.writers.items()}, rounds)
-    report_on_disk("Durable dump", times, 0.6)
+    report("Durable dump", times, 1.1, ["raw"])
+    report("The same, beside the fastest peer", times, 1.0, PEERS)
 
 
 def encrypted(bench, rounds):
@@ -153,9 +145,13 @@ def load(bench, rounds):
         return run
 
     cold = in_turns({name: contender(name, True) for name in bench.readers}, rounds)
-    report_on_disk("Load into live tensors, cold cache", cold, 1.0)
+    if 1.15 * cold["raw"] > 0.8 * min(cold[peer] for peer in PEERS):
+        report("Load into live tensors, cold cache (the disk allows no less)", cold, 1.15, ["raw"])
+        report("The same, beside the fastest peer", cold, None, PEERS)
+    else:
+        report("Load into live tensors, cold cache", cold, 0.8, PEERS)
     warm = in_turns({name: contender(name, False) for name in ["reprostate", *PEERS]}, rounds)
-    report("Load into live tensors, warm cache", warm, 2.0)
+    report("Load into live tensors, warm cache", warm, 1.7)
 
 
 def background_writers(bench):
@@ -239,7 +235,7 @@ def frozen(bench, rounds):
 
     ours()
     times = in_turns({"reprostate": ours, "safetensors": theirs}, rounds)
-    report(f"Dump after {total / bench.nbytes:.1%} of the bytes changed", times, 0.2)
+    report(f"Dump after {total / bench.nbytes:.1%} of the bytes changed", times, 0.15)
 
 
 def main():

@@ -13,6 +13,7 @@ from .loader import (
     own_arguments,
     parts_of,
     registered_name,
+    speaks_for,
     unbind,
 )
 from .split import random_split
@@ -27,5 +28,6 @@ __all__ = [
     "parts_of",
     "random_split",
     "registered_name",
+    "speaks_for",
     "unbind",
 ]

@@ -20,6 +20,11 @@ class LoaderEngine:
         self.epochs = EpochCount()
         self._length: int | None = None  # the dataset's when the loader was first used, since it may grow
         self._loaded = False
+        self.loads = 0
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.epochs.ended, self.cursor.position if self.cursor else 0
 
     def respecify(self, **changes: Any) -> None:
         self.spec = replace(self.spec, **changes)
@@ -84,6 +89,9 @@ class LoaderEngine:
         place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": layout().data_size}
         return place | self.spec.settings(self._length) | cursor.source.state()
 
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return self.current().source.speaks_for(owner, name)
+
     def misfits(self, saved: Any) -> list[str]:
         if not isinstance(saved, dict) or not {"epoch", "position", "lap", "taken"} <= saved.keys():
             return ["what was saved is not the state of an rs.DataLoader"]
@@ -99,7 +107,7 @@ class LoaderEngine:
             rows = columns([(self.spec.name or "loader", misfit) for misfit in misfits])
             raise MismatchError(f"The saved state does not fit the loader; nothing was changed.\n{rows}")
         cursor = self.current()
-        self.epochs.ended = saved["epoch"]
+        self.epochs.ended, self.loads = saved["epoch"], self.loads + 1
         cursor.position, cursor.in_loop, self._loaded = saved["position"], False, True
         cursor.source.load(saved)
         if is_resharded(saved) and saved["taken"] and not cursor.source.reshard(saved):

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..seeds import Seed, as_seed
 from .engine import LoaderEngine
 from .iterator import BatchIterator
+from .loops import remaining_epochs
 from .shard import ShardOption, as_shard
 from .spec import LoaderSpec, TorchOptions
 
@@ -103,7 +104,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def position(self) -> int:
         """How many batches of this epoch the loop has received. Prefetched ones do not count."""
-        return self._engine.cursor.position if self._engine.cursor else 0
+        return self._engine.place[1]
 
     def __len__(self) -> int:
         """The batches in a whole epoch of this rank, however many of them are left."""
@@ -124,6 +125,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def forever(self) -> Iterator[Any]:
         """The rest of this epoch and all the epochs after it. Any number of these share one place."""
         return BatchIterator(self, self._engine, endless=True)
+
+    def epochs(self, total: int) -> Iterator[int]:
+        """`range(total)`, from the epoch that the loader is in. One that the body leaves early is ended."""
+        if isinstance(total, bool) or not isinstance(total, Integral) or total < 0:
+            raise UsageError(f"epochs takes how many there are in all, an int of 0 or more, not {total!r}.")
+        return remaining_epochs(self._engine, int(total))
+
+    def enumerate(self, start: int = 0) -> Iterator[tuple[int, Any]]:
+        """`enumerate(loader, start)`, with the numbers that the batches have in the whole epoch."""
+        batches = iter(self)
+        if self._engine.spec.name is None:
+            return enumerate(batches, start + self.position)
+        return ((start + self.position - 1, batch) for batch in batches)
 
     def peek(self) -> Any:
         """A copy of the batch that comes next in this epoch, which is not consumed."""
@@ -161,6 +175,14 @@ def misfits(loader: DataLoader[Any], saved: Any) -> list[str]:
     return loader._engine.misfits(saved)
 
 
+def speaks_for(loader: DataLoader[Any]) -> Callable[[Any, str], bool]:
+    """A test of whether the bound loader itself brings back an object's attribute, or with "" its contents.
+
+    The answer for an attribute depends on what it holds, so ask when it has changed.
+    """
+    return loader._engine.speaks_for
+
+
 def is_epoch_used_up(loader: DataLoader[Any]) -> bool:
     """Whether the loop has received the last batch of this epoch. The loader does not move."""
     return loader._engine.current().head(peeking=True) is None
@@ -168,7 +190,7 @@ def is_epoch_used_up(loader: DataLoader[Any]) -> bool:
 
 def parts_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """The user's objects that the loader runs, by the name of the argument."""
-    names = ("dataset", "sampler", "collate_fn", "batch_transform")
+    names = ("dataset", "sampler", "batch_sampler", "collate_fn", "batch_transform")
     return {name: getattr(loader._engine.spec, name) for name in names}
 
 

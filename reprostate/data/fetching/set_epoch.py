@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
+from ...introspect import instance_dict
 from ..parts.finding import dataset_parts
 from ..parts.probes import SequenceProbes
 from ..parts.states import PartStates
@@ -49,6 +50,7 @@ class EpochSetter:
         self._before: dict[str, Any] = {}
         self._after: dict[str, Any] = {}
         self._token = object()
+        self._told: set[tuple[int, str]] = set()
 
     def enter(self, lap: int, seeder: Seeder) -> None:
         if lap == self._lap and all(_told_by.get(id(x)) is self._token for x in self._listeners.values()):
@@ -64,12 +66,22 @@ class EpochSetter:
     def load(self, saved: dict[str, Any], lap: int) -> None:
         self._lap, self._before, self._after, self._token = lap, saved, saved, object()
 
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return (id(owner), name) in self._told
+
     def _tell(self, lap: int, seeder: Seeder) -> None:
         known, parts = self.state(lap), dataset_parts(self._listeners)
         if known:
             PartStates(parts, attributes_only=True).update(known)
         states, probes = PartStates(parts, attributes_only=True), SequenceProbes(parts)
+        before = {id(part): dict(instance_dict(part) or {}) for part in parts.values()}
         seeder.run(f"{self._password} Epoch: {lap}", partial(set_epoch, "dataset", self._dataset, lap))
+        self._told |= {
+            (id(part), name)
+            for part in parts.values()
+            for name, value in (instance_dict(part) or {}).items()
+            if before[id(part)].get(name, before) is not value
+        }
         seeder.note(
             f"set_epoch changes {path} in place, which is too large to save or is not plain data; "
             "have it build a new one from the original"

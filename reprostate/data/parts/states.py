@@ -46,7 +46,9 @@ class PartStates:
     def __init__(self, parts: Mapping[str, Any], *, attributes_only: bool = False) -> None:
         self.stateful = {path: p for path, p in parts.items() if is_stateful(p) and not attributes_only}
         self._plain = {path: part for path, part in parts.items() if path not in self.stateful}
-        self.original = {key: _copy(value) for key, value, part in self._attributes() if _fits(value, part)}
+        self.original = {
+            key: _copy(value) for key, value, part in self._attributes() if is_saved_attribute(value, part)
+        }
 
     def get(self) -> dict[str, Any]:
         states = {path: deepcopy(part.state_dict()) for path, part in self.stateful.items()}
@@ -69,7 +71,8 @@ class PartStates:
         changed = (
             (key, value)
             for key, value, part in self._attributes()
-            if not (key in self.original and _same(value, self.original[key])) and _fits(value, part)
+            if not (key in self.original and _same(value, self.original[key]))
+            and is_saved_attribute(value, part)
         )
         return sorted(changed, key=lambda pair: pair[0])
 
@@ -87,7 +90,7 @@ def copied_values(part: Any) -> int:
     return int(sum(each for each in weights if each <= _SAMPLES))
 
 
-def _fits(value: Any, part: Any) -> bool:
+def is_saved_attribute(value: Any, part: Any) -> bool:
     is_sampler = hasattr(type(part), "__iter__") and not hasattr(type(part), "__getitem__")
     limit = 1 << 62 if is_sampler else _SAMPLES
     return weight(value, limit) <= limit

@@ -45,6 +45,9 @@ class IndexedSource(BatchSource):
         self._size = saved["size"]
         self._epochs.load(saved["dataset"], self.lap)
 
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return self._epochs.speaks_for(owner, name)
+
     def next_lap(self) -> None:
         if self.taken and self._ahead is None:  # just loaded, and the next set_epoch may build on this one
             self._enter()

@@ -72,6 +72,9 @@ class SampledSource(IndexedSource):
         super().load(saved)
         self._runner.load(saved["sampler"], same_ranks=not is_resharded(saved))
 
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return self._runner.replayed.covers(owner, name) or super().speaks_for(owner, name)
+
     def reshard(self, saved: dict[str, Any]) -> bool:
         if self.spec.shard is not False:
             return True

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, Dataset
 
 from ...introspect import fingerprint, instance_dict
 from ..fetching.set_epoch import set_epoch
+from ..parts.claims import ReplayedParts
 from ..parts.finding import iterators, lasting, parts
 from ..parts.states import PartStates, is_stateful
 from ..randomness.seeder import Seeder, origins
@@ -50,6 +51,7 @@ class SamplerRunner:
         self._sampler, self._dataset, self._password, self._warn = sampler, dataset, password, warn
         self._parts = parts("sampler", sampler)
         self._states = PartStates(self._parts)
+        self.replayed = ReplayedParts(self._parts)
         self._origins = origins({"sampler": sampler})
         self._start: dict[str, Any] | None = None
         self._loaded: tuple[int, dict[str, Any]] | None = None

@@ -94,6 +94,9 @@ class BatchSource(ABC):
         self.close()
         self.lap, self.taken = saved["lap"], saved["taken"]
 
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return False
+
     def reshard(self, saved: dict[str, Any]) -> bool:
         """After loading what rank 0 of another world size saved: whether the lap can go on."""
         return True

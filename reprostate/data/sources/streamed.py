@@ -7,6 +7,7 @@ from typing import Any
 
 from ...errors import warn
 from ..fetching.fetcher import Fetched
+from ..parts.claims import ReplayedParts
 from ..parts.finding import parts
 from ..parts.states import PartStates, is_stateful
 from ..randomness.seeder import origins
@@ -26,7 +27,8 @@ class StreamSource(BatchSource):
 
     def __init__(self, spec: LoaderSpec) -> None:
         super().__init__(spec)
-        self._states = None if spec.num_workers else PartStates(parts("dataset", spec.dataset))
+        read_here = {} if spec.num_workers else parts("dataset", spec.dataset)
+        self._states, self._replayed = PartStates(read_here) if read_here else None, ReplayedParts(read_here)
         self._origins = origins({"dataset": spec.dataset})
         self._marks = [FRESH] * (spec.num_workers or 1)
         self._turn = 0
@@ -89,6 +91,9 @@ class StreamSource(BatchSource):
                 f"{type(self.spec.dataset).__name__} has no state_dict and load_state_dict. That is exact "
                 "only if the dataset gives the same samples each time."
             )
+
+    def speaks_for(self, owner: Any, name: str) -> bool:
+        return self._replayed.covers(owner, name)
 
     def reshard(self, saved: dict[str, Any]) -> bool:
         return False

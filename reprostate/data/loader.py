@@ -76,6 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             batches_per_epoch=None if batches_per_epoch is None else int(batches_per_epoch),
         )
         self._engine = LoaderEngine(spec)
+        for name, value in own_arguments(self).items():
+            vars(self).setdefault(name, value)  # a framework that rebuilds a loader looks for them there
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

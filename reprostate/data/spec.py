@@ -85,13 +85,13 @@ class LoaderSpec(TorchOptions):
             return RankShare(*self.shard)
         if self.name is None or layout().data_size == 1:
             return RankShare()
-        if self.shard is False or self.is_iterable:
+        if self.shard is False or self.is_iterable or isinstance(self.inner_sampler, DistributedSampler):
             return RankShare(rank=layout().data_rank)
         if self.has_own_sampler:
             raise UsageError(
                 f"{self.title} has a sampler of its own, and there are {layout().data_size} ranks. "
-                "Pass shard=False if the sampler divides the data among them, as DistributedSampler "
-                "does, or shard=(rank, world_size) to have its batches dealt out."
+                "Pass shard=False if the sampler divides the data among them, "
+                "or shard=(rank, world_size) to have its batches dealt out."
             )
         return RankShare(layout().data_rank, layout().data_size)
 

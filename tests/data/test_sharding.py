@@ -16,7 +16,7 @@ def builtin(**options):
 
 def distributed():
     dataset = Noisy(48)
-    return registered(dataset, 2, sampler=DistributedSampler(dataset), shard=False)
+    return registered(dataset, 2, sampler=DistributedSampler(dataset))
 
 
 def dealt():

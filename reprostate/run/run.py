@@ -12,8 +12,8 @@ from ..observers import observers
 from ..snapshot import PathLike, Secret
 from .arguments.options import RunOptions
 from .arguments.retention import EarlyStopping, Keep
-from .directory.metrics import checked
 from .directory.results import save_result
+from .directory.values import checked
 from .loop.boundary import Crossing
 from .loop.feeds import feed_of
 from .start import Start

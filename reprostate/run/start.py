@@ -14,7 +14,7 @@ from .audit import Auditor
 from .context import RunContext
 from .directory.history import History
 from .directory.layout import ABORT, Notes
-from .directory.lock import hold
+from .directory.lock import fence, hold
 from .directory.metrics import Metrics
 from .directory.mirror import Mirror
 from .directory.record import StartRecord
@@ -44,7 +44,7 @@ class Start:
             self.history = History(context, self._mirror, self._record)
             notes = self.history.resume()
             self.resumed = notes is not None
-            self.metrics = Metrics(directory, trackers.log) if directory else None
+            self.metrics = Metrics(directory, trackers.log, fence(directory)) if directory else None
             self.saver = Saver(context, self.history, self.metrics, notes, began)
             auditor = Auditor(context, notes, False, self._record.note if self._record else lambda **_: None)
             held.enter_context(subscribed(auditor))
@@ -106,7 +106,7 @@ class Start:
         try:
             if ended != "interrupted":
                 with engine.streams.preserved():
-                    self.history.update_mirror()
+                    self.history.update_mirror(whole=not self.boundary.status)
         except StorageError as failure:
             if error is None:
                 raise

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import MismatchError, UsageError, columns
 
+MAX_DEPTH = 100  # of what is written as JSON, whose readers and writers recurse
 _ABSENT = "(absent)"
 
 
@@ -21,8 +22,12 @@ def as_config(config: object) -> dict[str, Any]:
         config = {name: value for name, value in _public(config).items() if not _is_helper(name, value)}
     try:
         plain = _plain(config)
+        if _is_too_deep(plain):
+            raise RecursionError
     except RecursionError:
-        raise UsageError("The config contains itself. Give only its values.") from None
+        raise UsageError(
+            f"The config contains itself, or is nested over {MAX_DEPTH} levels deep. Give only its values."
+        ) from None
     if not isinstance(plain, dict):
         raise UsageError(
             f"config is a dict, a Namespace, a dataclass or a module, not a {type(config).__name__}."
@@ -86,6 +91,11 @@ def _plain(value: Any) -> Any:
     if (attributes := _public(value)) and not callable(value):
         return _plain(attributes)
     return {} if type(value).__name__.endswith("Namespace") else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
 
 
 def _public(holder: object) -> dict[str, Any]:

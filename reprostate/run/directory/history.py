@@ -1,28 +1,25 @@
 """A run's snapshots over time. Every rank knows them all, and rank 0 alone touches links and old ones."""
 
-import contextlib
 import os
-import tempfile
 
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
-from ...snapshot import copy_snapshot, is_snapshot, storage_errors, store_at
+from ...snapshot import copy_snapshot, is_snapshot, storage_errors
 from ..arguments.retention import kept_by, ranked
 from ..context import RunContext
 from .layout import (
     BEST,
     LATEST,
-    SNAPSHOTS,
     Notes,
     RunSnapshot,
-    broken_link,
     list_snapshots,
-    place_aside,
-    remove_snapshots,
+    snapshot_numbers,
     snapshot_path,
     write_label,
 )
+from .links import broken_link, point
 from .mirror import Mirror
 from .record import StartRecord
+from .tidying import Chores, remove_snapshot, set_aside
 
 
 class History:
@@ -31,6 +28,8 @@ class History:
         self._mirror, self._record = mirror, record
         self._latest = f"{self.directory}/{LATEST}"
         self.entries: dict[int, RunSnapshot] = {}  # oldest first; a background dump adds to it
+        self._chores = Chores()
+        self._blocked: list[int] = []  # the numbers of damaged snapshots that could not be set aside
 
     @property
     def newest(self) -> RunSnapshot | None:
@@ -54,6 +53,8 @@ class History:
                 with self._team.together():
                     if self._team.rank == 0 and entry.path != local:
                         copy_snapshot(entry.path, local)
+                    elif self._team.rank == 0:
+                        is_snapshot(local)  # raises with the cause, if it is out of reach
                 load = self._engine.load(local, key=self._options.key, reshard=self._options.reshard)
             except CorruptSnapshotError as error:
                 failures.append(str(error))
@@ -72,7 +73,7 @@ class History:
     def write(self, notes: Notes) -> None:
         """Dump the next snapshot. The last one must have been waited for."""
         engine, options = self._engine, self._options
-        number = max(self.entries, default=-1) + 1
+        number = max([*self.entries, *self._blocked], default=-1) + 1
         path = snapshot_path(self.directory, number)
         entry = RunSnapshot(number, path, engine.clock.steps_done, notes.score, notes.stopped)
         then = None if options.reload else lambda: self.publish(entry)
@@ -98,21 +99,35 @@ class History:
         if self._record:
             self._point_at(entry)
             self._record.note_snapshot()
-            remove_snapshots(self.directory, self.entries)
+            self._prune()
             try:
                 self.update_mirror()
             except StorageError as error:
                 warn(f"{error}\nThe run goes on, and tries again with its next snapshot.", RuntimeWarning)
 
-    def update_mirror(self) -> None:
+    def update_mirror(self, whole: bool = False) -> None:
         if self._mirror:
-            self._mirror.update(list(self.entries.values()))
+            self._mirror.update(list(self.entries.values()), whole)
+
+    def _prune(self) -> None:
+        with self._chores.attempt("list the snapshots of", self.directory):
+            for number in set(snapshot_numbers(self.directory)).difference(self.entries, self._blocked):
+                with self._chores.attempt("delete", folder := snapshot_path(self.directory, number)):
+                    remove_snapshot(folder)
 
     def _scores(self) -> dict[int, float | None]:
         return {number: entry.score for number, entry in self.entries.items()}
 
     def _find(self) -> list[RunSnapshot]:
         """Oldest first; and of two copies of a snapshot, the one to try first comes last."""
+        first = snapshot_path(self.directory, 0)
+        if (
+            not snapshot_numbers(self.directory)
+            and os.path.isdir(self._latest)
+            and not os.path.islink(self._latest)
+        ):
+            with storage_errors("rename", self._latest):  # someone copied the newest snapshot alone
+                os.rename(self._latest, first)
         found = list_snapshots(self.directory, self._options.key)
         if self._mirror:
             found = self._mirror.merge(found, self._options.key)
@@ -129,33 +144,29 @@ class History:
         newer = [number for number in self.entries if number > entry.number]
         self.entries = {number: it for number, it in self.entries.items() if number < entry.number}
         self.entries[entry.number] = entry
-        with self._team.together(), storage_errors("tidy", self.directory):
+        blocked = []
+        with self._team.together():
             if self._team.rank == 0:
                 self._point_at(entry)
-                for number in newer:
-                    self._set_aside(number)
+                blocked = [number for number in newer if not self._set_aside(number)]
+        self._blocked = self._team.broadcast(blocked)
 
-    def _set_aside(self, number: int) -> None:
+    def _set_aside(self, number: int) -> bool:
+        """Whether the number is free now."""
         if self._mirror:
             self._mirror.forget(number)
-        if os.path.isdir(path := snapshot_path(self.directory, number)):
-            os.replace(path, place_aside(self.directory, number))
+        if os.path.lexists(path := snapshot_path(self.directory, number)):
+            with self._chores.attempt("set aside", path):
+                set_aside(self.directory, path)
+        return not os.path.lexists(path)
 
     def _point_at(self, entry: RunSnapshot) -> None:
-        write_label(entry.path, entry)
-        with storage_errors("link", self._latest):
-            _link(str(entry.number), self._latest)
-            if self.best and self.best.path.startswith(f"{self.directory}/"):
-                _link(f"{SNAPSHOTS}/{self.best.number}", f"{self.directory}/{BEST}")
-            elif os.path.islink(f"{self.directory}/{BEST}"):  # the best is on the mirror alone
-                os.unlink(f"{self.directory}/{BEST}")
-
-
-def _link(target: str, name: str) -> None:
-    if os.path.exists(name) and not os.path.islink(name):  # a copy of the run that followed its links
-        os.replace(name, tempfile.mkdtemp(prefix=f"{os.path.basename(name)}.", dir=os.path.dirname(name)))
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{name}.ATOMIC")
-    os.symlink(target, f"{name}.ATOMIC")
-    os.replace(f"{name}.ATOMIC", name)
-    store_at(os.path.dirname(name)).sync()  # before the old target is removed
+        with self._chores.attempt("label", entry.path):
+            write_label(entry.path, entry)
+        here = {
+            number: it.path for number, it in self.entries.items() if it.path.startswith(f"{self.directory}/")
+        }
+        best = self.best.number if self.best and self.best.number in here else None
+        for name, number in ((LATEST, entry.number), (BEST, best)):
+            with self._chores.attempt("link", f"{self.directory}/{name}"):
+                point(self.directory, name, number, here.values())

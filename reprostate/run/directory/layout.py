@@ -4,16 +4,14 @@ import contextlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ...errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
 from ...snapshot import (
     PathLike,
     Secret,
-    delete_snapshot,
     is_snapshot,
+    is_url,
     normalise,
     open_snapshot,
     storage_errors,
@@ -72,7 +70,15 @@ def list_snapshots(path: PathLike, key: Secret | None = None) -> list[RunSnapsho
     """The committed snapshots, oldest first. They are not checked, so damaged ones are listed too."""
     path = normalise(path)
     folders = {number: snapshot_path(path, number) for number in snapshot_numbers(path)}
-    return [_entry(number, folder, key) for number, folder in folders.items() if is_snapshot(folder)]
+    entries = (_entry(number, folder, key) for number, folder in folders.items())
+    return [entry for entry in entries if entry]
+
+
+def is_out_of_reach(folder: str) -> bool:
+    """Whether this is a link to a disk that is not mounted, or a folder that its owner has closed."""
+    if is_url(folder) or not os.path.lexists(folder) or os.path.isfile(folder):
+        return False
+    return not os.access(folder, os.R_OK | os.X_OK)
 
 
 def newest_snapshot(path: PathLike) -> str:
@@ -86,19 +92,6 @@ def newest_number(path: str) -> int:
     """Of the committed snapshots, or -1."""
     numbers = reversed(snapshot_numbers(path))
     return next((number for number in numbers if is_snapshot(snapshot_path(path, number))), -1)
-
-
-def broken_link(link: str) -> str | None:
-    """What is wrong with a link that should lead to a snapshot."""
-    if os.path.islink(link) and not (os.path.exists(link) and is_snapshot(link)):
-        return f"{link!r} points to {os.readlink(link)!r}, which is gone or holds no snapshot"
-    return None
-
-
-def place_aside(path: str, name: object) -> str:
-    """A new, empty folder for something that the run has to pass over."""
-    os.makedirs(f"{path}/{DAMAGED}", exist_ok=True)
-    return tempfile.mkdtemp(prefix=f"{name}.", dir=f"{path}/{DAMAGED}")
 
 
 def read_config(path: PathLike) -> dict[str, Any] | None:
@@ -138,7 +131,7 @@ def read_json(folder: str, name: str) -> dict[str, Any] | None:
             value = json.loads(store_at(folder).read(name, _MAX_SIZE))
         except FileNotFoundError:
             return None
-        except ValueError:
+        except (ValueError, RecursionError):
             value = None
     if not isinstance(value, dict):
         raise CorruptSnapshotError(f"{folder + '/' + name!r} is not a JSON object. Mend it, or remove it.")
@@ -146,16 +139,11 @@ def read_json(folder: str, name: str) -> dict[str, Any] | None:
 
 
 def write_label(folder: str, entry: RunSnapshot) -> None:
+    """Unless it says so already: the folder may be read-only."""
+    with contextlib.suppress(CorruptSnapshotError, StorageError):
+        if _read_label(folder) == entry[2:]:
+            return
     write_json(folder, LABEL, {"step": entry.step, "score": entry.score, "stopped": entry.stopped})
-
-
-def remove_snapshots(directory: str, kept: Collection[int]) -> None:
-    """Remove all other numbered folders, with what killed dumps and killed removals left."""
-    for number in set(snapshot_numbers(directory)).difference(kept):
-        folder = snapshot_path(directory, number)
-        with storage_errors("delete", folder):
-            store_at(folder).remove(LABEL)
-        delete_snapshot(folder)
 
 
 def write_json(folder: str, name: str, value: dict[str, Any]) -> None:
@@ -178,12 +166,30 @@ def _numbers(folder: str, suffix: str) -> list[int]:
     return []
 
 
-def _entry(number: int, folder: str, key: Secret | None) -> RunSnapshot:
+def _read_label(folder: str) -> tuple[int | None, float | None, bool] | None:
+    if (label := read_json(folder, LABEL)) is None:
+        return None
+    match label:
+        case {
+            "step": int() | None as step,
+            "score": int() | float() | None as score,
+            "stopped": bool(stopped),
+        }:
+            with contextlib.suppress(OverflowError):
+                return step, None if score is None else float(score), stopped
+    raise CorruptSnapshotError(f"'{folder}/{LABEL}' lacks a step, a numeric score or `stopped`.")
+
+
+def _entry(number: int, folder: str, key: Secret | None) -> RunSnapshot | None:
     """The label needs no key and may be newer than the header, but a kill can come before it is written."""
+    if is_out_of_reach(folder):  # only a run that needs this one has to fail
+        return RunSnapshot(number, folder, None, None)
+    if not is_snapshot(folder):
+        return None
     try:
-        if label := read_json(folder, LABEL):
-            return RunSnapshot(number, folder, label["step"], label["score"], label["stopped"])
-    except (CorruptSnapshotError, KeyError):
+        if label := _read_label(folder):
+            return RunSnapshot(number, folder, *label)
+    except CorruptSnapshotError:
         warn(
             f"'{folder}/{LABEL}' is damaged, so a score that was given after a loop is lost.", RuntimeWarning
         )

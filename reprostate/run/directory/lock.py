@@ -1,14 +1,13 @@
 """One writer at a time in a run directory."""
 
 import contextlib
+import os
 import tempfile
-from collections.abc import Iterator
-
-import filelock
+from collections.abc import Callable, Iterator
 
 from ...errors import UsageError
-from ...snapshot import is_snapshot, storage_errors, store_at
-from .layout import LOCK, is_run, read_start, start_numbers
+from ...snapshot import is_snapshot, locked, storage_errors, store_at
+from .layout import LOCK, STARTS, is_run, read_start, start_numbers
 
 _LOCK_WAIT = 1.0  # for a holder that has been killed and is not quite gone
 
@@ -23,15 +22,36 @@ def hold(directory: str | None) -> Iterator[str]:
                 f"{directory!r} is a snapshot, not a run directory. Load it with state.load before the run, "
                 "and give the run a directory of its own."
             )
-        lock = filelock.FileLock(f"{directory}/{LOCK}", timeout=_LOCK_WAIT, thread_local=False)
         with storage_errors("create the run", directory):
             store_at(directory).create()
             try:
-                stack.enter_context(lock)
-            except filelock.Timeout:
-                start = read_start(directory, max(start_numbers(directory), default=0))
+                stack.enter_context(locked(f"{directory}/{LOCK}", _LOCK_WAIT))
+            except TimeoutError:
                 raise UsageError(
-                    f"The run {directory!r} is in use; it was last started by process {start.get('pid')} on "
-                    f"{start.get('host')}. Stop that one, or use another directory."
+                    f"The run {directory!r} is in use; it was last started by {_last_starter(directory)}. "
+                    "Stop that one, or use another directory."
                 ) from None
         yield directory
+
+
+def fence(directory: str) -> Callable[[], None]:
+    """A test that raises once a start has followed the one that is about to be recorded.
+
+    Some file systems have no locks, and others have locks that hold on one machine only. There the later
+    start gets in, and cuts the metrics back, so the earlier one must give way.
+    """
+    following = f"{directory}/{STARTS}/{max(start_numbers(directory), default=-1) + 2}.json"
+
+    def require_to_be_last() -> None:
+        if os.path.exists(following):
+            raise UsageError(
+                f"The run {directory!r} has been started again, by {_last_starter(directory)}, and no lock "
+                "kept that start out. This one ends here, so that only one writes."
+            )
+
+    return require_to_be_last
+
+
+def _last_starter(directory: str) -> str:
+    start = read_start(directory, max(start_numbers(directory), default=0))
+    return f"process {start.get('pid')} on {start.get('host')}"

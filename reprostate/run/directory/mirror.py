@@ -22,17 +22,22 @@ from .layout import (
     SNAPSHOTS,
     TRAILS,
     RunSnapshot,
+    is_out_of_reach,
     list_snapshots,
     newest_number,
     read_starts,
-    remove_snapshots,
+    snapshot_numbers,
     snapshot_path,
     write_bytes,
     write_label,
 )
+from .pieces import GrowingCopy
+from .rows import stream_of
+from .tidying import Chores, remove_snapshot
 
 # Snapshots and trails reach the mirror in their own ways.
 _LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS, TRAILS)
+_ANY_SIZE = 1 << 62
 
 
 class Mirror:
@@ -44,6 +49,8 @@ class Mirror:
         self.url, self._directory = url, directory
         self._sent: dict[str, object] = {}  # each file's stamp when it was last copied
         self._held: dict[int, RunSnapshot] = {}  # the snapshots that the mirror has
+        self._growing: dict[str, GrowingCopy] = {}
+        self._chores = Chores()
         self._is_ahead = False
 
     def fetch_record(self) -> None:
@@ -82,20 +89,32 @@ class Mirror:
         """The mirror's snapshot of this number is of no use, and the next one will replace it."""
         self._held.pop(number, None)
 
-    def send_record(self) -> None:
+    def send_record(self, whole: bool = False) -> None:
+        """Send the files that have changed. Of metrics, only what is new goes, unless `whole`."""
+        here = store_at(self._directory)
         with storage_errors("update the mirror", self.url):
             for name in _files(self._directory):
-                stamp = store_at(self._directory).stamp(name)
-                if stamp and self._sent.get(name) != stamp:
+                stamp, growing = here.stamp(name), self._growing.get(name)
+                if not stamp or (
+                    self._sent.get(name) == stamp and not (whole and growing and growing.is_split)
+                ):
+                    continue
+                if not os.access(path := f"{self._directory}/{name}", os.R_OK):
+                    with self._chores.attempt("mirror", path):
+                        raise PermissionError("it may not be read")
+                elif stream_of(name) is None:
                     _copy(self._directory, self.url, name)
-                    self._sent[name] = stamp
+                else:
+                    growing = self._growing.setdefault(name, GrowingCopy(self.url, name))
+                    growing.update(here.read(name, _ANY_SIZE), whole)
+                self._sent[name] = stamp
 
-    def update(self, entries: Sequence[RunSnapshot]) -> None:
+    def update(self, entries: Sequence[RunSnapshot], whole: bool = False) -> None:
         """Make the mirror hold these snapshots. The record goes first, since a snapshot points into it."""
-        self.send_record()
+        self.send_record(whole)
         for entry in reversed(entries):
             copy = entry._replace(path=snapshot_path(self.url, entry.number))
-            if self._held.get(entry.number) == copy:
+            if self._held.get(entry.number) == copy or is_out_of_reach(entry.path):
                 continue
             try:
                 if entry.number not in self._held:
@@ -106,7 +125,9 @@ class Mirror:
             write_label(copy.path, copy)
             self._held[entry.number] = copy
         if not entries or entries[-1].number in self._held:
-            remove_snapshots(self.url, [entry.number for entry in entries])
+            for number in set(snapshot_numbers(self.url)).difference(entry.number for entry in entries):
+                with self._chores.attempt("delete", folder := snapshot_path(self.url, number)):
+                    remove_snapshot(folder)
 
 
 def _files(root: str) -> Iterator[str]:
@@ -125,7 +146,7 @@ def _files(root: str) -> Iterator[str]:
 def _copy(source: str, target: str, name: str) -> None:
     folder, base = os.path.split(f"{target}/{name}")
     try:
-        data = store_at(source).read(name, 1 << 62)
+        data = store_at(source).read(name, _ANY_SIZE)
     except FileNotFoundError:  # a link to nowhere, or one of the user's files that has just gone
         return
     write_bytes(folder, base, data)

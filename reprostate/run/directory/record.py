@@ -13,7 +13,8 @@ from ..arguments.config import check_config, differences
 from ..arguments.options import RunOptions
 from . import provenance
 from .layout import CONFIG, DAMAGED, STARTS, read_config, read_start, start_numbers, write_bytes, write_json
-from .metrics import set_metrics_aside, streams_in
+from .metrics import set_metrics_aside
+from .rows import streams_in
 
 
 class StartRecord:

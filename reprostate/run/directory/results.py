@@ -13,7 +13,7 @@ import torch
 
 from ... import ranks
 from ...errors import UsageError
-from ..arguments.config import as_config
+from ..arguments.config import MAX_DEPTH, as_config
 from .layout import write_bytes
 
 
@@ -58,10 +58,12 @@ def _encode(value: Any, extension: str) -> tuple[bytes, str]:
     return data, own
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if depth >= MAX_DEPTH:
+        raise UsageError(f"The result contains itself, or is nested over {MAX_DEPTH} levels deep.")
     if isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else str(name))
+            yield from _leaves(item, f"{key}.{name}" if key else str(name), depth + 1)
     else:
         yield key or "value", value
 

@@ -3,6 +3,7 @@
 import secrets
 
 from ... import ranks
+from ...errors import CorruptSnapshotError
 from ...observers import observers
 from ...snapshot import PathLike, normalise, storage_errors, store_at
 from ..arguments.options import local_directory
@@ -26,11 +27,12 @@ def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int
             with storage_errors("record a seed in", path):
                 store.create()
                 with store.lock():
-                    if not (record := read_json(path, SEED)):
+                    if (record := read_json(path, SEED)) is None:
                         record = read_json(normalise(mirror), SEED) if mirror else None
                         record = record or {"seed": _draw_seed()}
                         write_json(path, SEED, record)
-            seed = record["seed"]
+            if type(seed := record.get("seed")) is not int:
+                raise CorruptSnapshotError(f"'{path}/{SEED}' has no whole number as its \"seed\". Mend it.")
     return int(team.broadcast(seed))
 
 

@@ -1,0 +1,44 @@
+import errno
+import fcntl
+import os
+
+import pytest
+
+import reprostate as rs
+from tests.processes import in_child
+from tests.run.training import count, rows, snapshots
+
+
+def without(patch, name, number):
+    def fail(*args):
+        raise OSError(number, os.strerror(number))
+
+    patch.setattr(fcntl, name, fail)
+
+
+def second_start(directory):
+    rs.State.reset()
+    return count(directory, 5, lambda run, step: run.log(by="second"))
+
+
+def test_the_lock_holds_where_there_is_no_flock(tmp_path, monkeypatch):
+    def each(run, step):
+        with pytest.raises(rs.UsageError, match=f"in use.*process {os.getpid()}"):
+            in_child(second_start, tmp_path)
+
+    without(monkeypatch, "flock", errno.ENOSYS)
+    assert count(tmp_path, 1, each) == [0]
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, 524])
+def test_without_locks_a_start_gives_way_to_a_later_one(tmp_path, monkeypatch, number):
+    def each(run, step):
+        run.log(by="first")
+        if step == 3:
+            assert in_child(second_start, tmp_path) == [2, 3, 4]
+
+    without(monkeypatch, "lockf", number)
+    with pytest.raises(rs.UsageError, match="has been started again"):
+        count(tmp_path, 9, each, every_steps=2)
+    assert [row["by"] for row in rows(tmp_path)] == ["first"] * 2 + ["second"] * 3
+    assert snapshots(tmp_path) == {0: 2, 1: 5}

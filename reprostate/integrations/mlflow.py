@@ -2,23 +2,26 @@
 
 import re
 import time
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from ..run import RunInfo
-from ..run.trackers import flat, numbers_in
+from ..run.trackers import COMPLETE, flat, numbers_in
 from .extras import require
 
 _ID, _NEXT_STEP = "reprostate.id", "reprostate.next_step"
 _BATCH = 900  # MLflow splits a request of over 1,000, and would send the tag with the first part
-_STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "left": "FINISHED", "failed": "FAILED"}
+_LONGEST_NAME = 250
+_STATUS = dict.fromkeys(COMPLETE, "FINISHED") | {"failed": "FAILED"}
 
 
 class MLflow:
     """Sends logged numbers to the MLflow run that is tagged with this run's id, and the config as params.
 
     A step that MLflow holds is not sent again, and steps that it lacks are. Other values than numbers
-    are left out, and characters that MLflow refuses in a name become `_`.
+    are left out, and what MLflow refuses in a name becomes `_`.
 
     Args:
         experiment: The name of the MLflow experiment. It is created if need be.
@@ -41,7 +44,7 @@ class MLflow:
         theirs = found[0] if found else client.create_run(experiment, tags={_ID: tag}, run_name=run.name)
         self._id = theirs.info.run_id
         client.update_run(self._id, "RUNNING")
-        params = {_name(key): str(value) for key, value in flat(run.config).items()}
+        params = {key: str(value) for key, value in _named(flat(run.config)).items()}
         new = [Param(key, value) for key, value in params.items() if key not in theirs.data.params]
         client.log_batch(self._id, params=new, synchronous=True)  # MLflow refuses to change one
         return int(theirs.data.tags.get(_NEXT_STEP, 0))
@@ -51,15 +54,29 @@ class MLflow:
 
         now, batch = int(time.time() * 1000), []
         for index, (step, values) in enumerate(rows, 1):
-            batch += [Metric(_name(key), value, now, step) for key, value in numbers_in(values).items()]
+            batch += [Metric(key, value, now, step) for key, value in _named(numbers_in(values)).items()]
             if index == len(rows) or len(batch) + len(rows[index][1]) > _BATCH:
+                if len(batch) > _BATCH:  # one row alone
+                    self._client.log_batch(self._id, batch[_BATCH:], synchronous=True)
                 tags = [RunTag(_NEXT_STEP, str(step + 1))]
-                self._client.log_batch(self._id, batch, tags=tags, synchronous=True)
+                self._client.log_batch(self._id, batch[:_BATCH], tags=tags, synchronous=True)
                 batch = []
 
     def finish(self, ended: str) -> None:
         self._client.set_terminated(self._id, _STATUS.get(ended, "KILLED"))
 
 
+def _named(values: dict[str, Any]) -> dict[str, Any]:
+    """Under names that MLflow takes. One that would be too long, or another's too, ends in a checksum."""
+    names = {key: _name(key) for key in values}
+    uses = Counter(names.values())
+    for key, name in names.items():
+        if len(name) > _LONGEST_NAME or (uses[name] > 1 and name != key):
+            names[key] = f"{name[: _LONGEST_NAME - 9]}-{zlib.crc32(ascii(key).encode()):08x}"
+    return {names[key]: value for key, value in values.items()}
+
+
 def _name(key: str) -> str:
-    return re.sub(r"[^\w/. -]", "_", key)
+    """MLflow reads a name as a path, which must be relative and in normal form."""
+    parts = re.sub(r"^\.\.|[^\w/. -]", "_", key).split("/")
+    return "/".join("_" if part in ("", ".", "..") else part for part in parts)

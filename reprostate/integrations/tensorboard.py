@@ -1,5 +1,6 @@
 """The TensorBoard tracker."""
 
+import struct
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ class TensorBoard:
     """Writes logged numbers as TensorBoard scalars. Other values are left out.
 
     Each start tells TensorBoard to drop the steps from the one that it resumed at, and writes them again.
-    A folder that holds no events yet is given the run's whole history.
+    Earlier steps that the folder lacks are written too.
 
     Args:
         directory: A local folder for this run's events. By default `tensorboard/` in the run directory.
@@ -34,11 +35,11 @@ class TensorBoard:
 
         folder = self._directory or run.directory / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = len(list(folder.glob("events.out.tfevents.*")))
+        earlier = sorted(folder.glob("events.out.tfevents.*"))
         # Files are read in the order of their names, and two starts may fall in one second.
-        path = folder / f"events.out.tfevents.{int(time.time()):010}.{earlier:06}"
+        path = folder / f"events.out.tfevents.{int(time.time()):010}.{len(earlier):06}"
+        first = min(run.step, _next_step(earlier))
         self._event, self._writer = Event, RecordWriter(path.open("xb"))
-        first = run.step if earlier else 0
         self._write(file_version="brain.Event:2")
         self._write(step=first, session_log=SessionLog(status=SessionLog.START))
         self._writer.flush()
@@ -55,3 +56,21 @@ class TensorBoard:
 
     def _write(self, **fields: Any) -> None:
         self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _next_step(paths: list[Path]) -> int:
+    """The step after the last one that these files hold whole."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    for path in reversed(paths):
+        data, start, last = path.read_bytes(), 0, b""
+        # A record is its length in 8 bytes, a checksum in 4, the event, and a checksum in 4.
+        while start + 16 <= len(data):
+            (size,) = struct.unpack_from("<Q", data, start)
+            if not 0 < size <= len(data) - start - 16:
+                break
+            last, start = data[start + 12 : start + 12 + size], start + 16 + size
+        event = Event.FromString(last)
+        if event.HasField("summary") or event.HasField("session_log"):
+            return int(event.step + event.HasField("summary"))
+    return 0

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..run import RunInfo
+from ..run.trackers import COMPLETE
 from .extras import require
 
 
@@ -12,6 +13,7 @@ class WandB:
 
     W&B's history only grows, so a step that it holds is not sent again, and steps that it lacks are.
     Offline it cannot be asked: each start then writes a folder of its own, from the step that it resumed at.
+    A start that a signal or the time limit ends is marked as preempted.
 
     Args:
         **options: For `wandb.init`, such as `project` or `mode`.
@@ -39,4 +41,6 @@ class WandB:
             self._run.log(values, step=step, commit=True)
 
     def finish(self, ended: str) -> None:
-        self._run.finish(exit_code=int(ended == "failed"))
+        if ended.startswith("SIG") or ended == "time limit":
+            self._run.mark_preempting()  # which counts only with an exit code other than 0
+        self._run.finish(exit_code=int(ended not in COMPLETE))

@@ -32,8 +32,9 @@ class Run:
             run.log(loss=loss)
     ```
 
-    SIGTERM, SIGUSR1 and a first Ctrl-C let the step finish, dump, and raise `SystemExit` with 128 plus the
-    signal's number. Under `torch.distributed` all ranks enter the run, and rank 0 keeps the record.
+    SIGTERM, SIGUSR1, SIGHUP, SIGQUIT and a first Ctrl-C let the step finish, dump, and raise `SystemExit`
+    with 128 plus the signal's number. Under `torch.distributed` all ranks enter the run, and rank 0 keeps
+    the record.
 
     Args:
         directory: A local folder that all ranks see. With None, a temporary one that is removed on exit.

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .. import live, ranks
@@ -82,7 +82,7 @@ class Start:
             if self._mirror:
                 self._mirror.send_record()  # one that cannot be written to is refused now, not hours on
             info = RunInfo(id, context.options.name, Path(context.directory), self._record.config, step)
-            self._trackers.start(context.engine, info, self.metrics.since)
+            self._trackers.start(context.engine, info, self.metrics.since, self.requests)
         if newest := self.history.newest:
             self.history.publish(newest)  # a kill may have come between its commit and the pruning
         # A stopped script that iterates comes to its loop once more, so that the code after it is replayed.
@@ -113,7 +113,10 @@ class Start:
             warn(str(failure), RuntimeWarning)
         if self._record and (self.boundary.status or ended == "aborted"):
             again = f"Remove {ABORT} and run" if ended == "aborted" else "Run"
-            print(f"reprostate: {ended} at step {step}. {again} the same command to go on.", file=sys.stderr)
+            with suppress(OSError):  # after SIGHUP the terminal is gone
+                print(
+                    f"reprostate: {ended} at step {step}. {again} the same command to go on.", file=sys.stderr
+                )
 
     def _ending(self, error: BaseException | None) -> str:
         if isinstance(error, KeyboardInterrupt):

@@ -1,15 +1,23 @@
 """What a tracker is, and how a run feeds several without depending on any."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from ..engine import Engine
 from ..errors import UsageError, warn
 from .directory.metrics import Row
+from .loop.requests import Requests
+
+# The seconds that a call may go on for, once a signal has come.
+_GRACE_BEFORE_DUMP = 3.0
+_GRACE_AFTER_DUMP = 10.0
+
+# How a start may end that leaves nothing for a later one to do.
+COMPLETE = ("finished", "stopped", "left")
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,8 @@ class RunInfo:
 class Tracker(Protocol):
     """A place that logged values go to. Rank 0 calls it from the training thread, with many rows at a time.
 
-    One that raises gets a warning and is left out until the next start. What it draws from the
-    global random streams is undone.
+    One that raises, or holds up a run that a signal has asked to stop, gets a warning and is left out until
+    the next start. What it draws from the global random streams is undone.
     """
 
     def start(self, run: RunInfo) -> int:
@@ -64,43 +72,52 @@ class Trackers:
                 )
         self._started: list[Tracker] = []
         self._wanted: dict[int, int] = {}  # the first step, by the `id` of each tracker that has not failed
+        self._held: list[Row] = []  # since a signal came
 
-    def start(self, engine: Engine, run: RunInfo, since: Callable[[int], list[Row]]) -> None:
-        self._streams = engine.streams
-        for tracker in self._given:
-            with self._guarded(tracker):
-                wanted = tracker.start(run)
-                self._started.append(tracker)
-                self._wanted[id(tracker)] = run.step if wanted is None else wanted
-                self._send(tracker, since(self._wanted[id(tracker)]))
+    def start(
+        self, engine: Engine, run: RunInfo, since: Callable[[int], list[Row]], requests: Requests
+    ) -> None:
+        self._streams, self._requests = engine.streams, requests
+
+        def start(tracker: Tracker) -> None:
+            wanted = tracker.start(run)
+            self._started.append(tracker)
+            self._wanted[id(tracker)] = run.step if wanted is None else wanted
+            self._send(since(self._wanted[id(tracker)]), tracker)
+
+        self._call(self._given, start, _GRACE_BEFORE_DUMP)
 
     def log(self, rows: list[Row]) -> None:
-        for tracker in self._started:
-            with self._guarded(tracker):
-                self._send(tracker, rows)
+        """After a signal the snapshot comes first, so the rows wait for `finish`."""
+        if self._started and self._requests.signal:
+            self._held += rows
+        else:
+            self._call(self._started, partial(self._send, rows), _GRACE_BEFORE_DUMP)
 
     def finish(self, ended: str) -> None:
-        for tracker in self._started:
-            with self._guarded(tracker):
-                tracker.finish(ended)
+        if self._held:
+            self._call(self._started, partial(self._send, self._held), _GRACE_AFTER_DUMP)
+        self._call(self._started, lambda tracker: tracker.finish(ended), _GRACE_AFTER_DUMP)
 
-    def _send(self, tracker: Tracker, rows: list[Row]) -> None:
+    def _send(self, rows: list[Row], tracker: Tracker) -> None:
         first = self._wanted.get(id(tracker), math.inf)
         if wanted := [(step, flat(streams)) for step, streams in rows if step >= first]:
             tracker.log(wanted)
 
-    @contextmanager
-    def _guarded(self, tracker: Tracker) -> Iterator[None]:
-        try:
-            with self._streams.preserved():
-                yield
-        except Exception as error:
-            self._wanted.pop(id(tracker), None)
-            warn(
-                f"The tracker {type(tracker).__name__} failed and is left out until the next start; training "
-                f"and the metrics files go on. {type(error).__name__}: {error}",
-                RuntimeWarning,
-            )
+    def _call(self, trackers: list[Tracker], call: Callable[[Tracker], None], grace: float) -> None:
+        for tracker in list(trackers):
+            try:
+                with self._streams.preserved():
+                    self._requests.call_with_grace(partial(call, tracker), grace)
+            except Exception as error:
+                self._wanted.pop(id(tracker), None)
+                if self._requests.signal:  # there is no time to try it again
+                    self._started = [it for it in self._started if it is not tracker]
+                warn(
+                    f"The tracker {type(tracker).__name__} failed and is left out until the next start; "
+                    f"training and the metrics files go on. {type(error).__name__}: {error}",
+                    RuntimeWarning,
+                )
 
 
 def numbers_in(values: dict[str, Any]) -> dict[str, float]:

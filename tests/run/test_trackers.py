@@ -1,10 +1,13 @@
 import random
+import signal
+import socket
 
 import pytest
 import torch
 
 import reprostate as rs
-from tests.run.training import Crash, count, crash, rows, train
+from reprostate.run import trackers as module
+from tests.run.training import Crash, count, crash, rows, send, snapshots, train
 
 
 class Memory:
@@ -87,3 +90,34 @@ def test_a_row_that_a_resume_will_add_to_is_held_back(tmp_path):
             crash()
     count(tmp_path, 1, lambda run, step: run.log(early=1, late=2), trackers=tracker)
     assert tracker.rows == [(0, {"early": 1, "late": 2})]
+
+
+def test_after_a_signal_the_snapshot_comes_before_the_trackers(tmp_path):
+    class Looking(Memory):
+        def log(self, rows):
+            self.rows += [(step, snapshots(tmp_path)) for step, _ in rows]
+
+    with pytest.raises(SystemExit):
+        train(tmp_path, {1: send(signal.SIGTERM)}, trackers=(tracker := Looking()))
+    assert (tracker.rows, tracker.endings) == ([(0, {0: 1})], ["SIGTERM"])
+
+
+@pytest.mark.parametrize("method", ["log", "finish"])
+def test_a_tracker_that_hangs_is_cut_short_by_a_signal_and_catches_up_later(tmp_path, monkeypatch, method):
+    class Hanging(Memory):
+        def _called(self, called):
+            if called == self.fails_in:
+                send(signal.SIGTERM)()
+                ours, silent = socket.socketpair()
+                with ours, silent:
+                    ours.recv(1)
+
+    for name in ("_GRACE_BEFORE_DUMP", "_GRACE_AFTER_DUMP"):
+        monkeypatch.setattr(module, name, 0.2)
+    at = {5: send(signal.SIGTERM)} if method == "finish" else {}
+    with pytest.raises(SystemExit), pytest.warns(RuntimeWarning, match="Hanging failed.*no answer") as caught:
+        train(tmp_path / "run", at, trackers=(tracker := Hanging(method)))
+    assert (len(caught), max(snapshots(tmp_path / "run").values())) == (1, 5)
+    tracker.fails_in = None
+    assert train(tmp_path / "run", trackers=tracker) == train(tmp_path / "straight")
+    assert tracker.rows == pairs(tmp_path / "straight")

@@ -19,7 +19,7 @@ from ...internals.data import set_workers_dataset, shut_down_workers
 from ...seeds.batch import batch_int
 from ..spec import LoaderSpec
 
-_SHIELDED = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_SHIELDED = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT}
 
 
 class Workers:

@@ -118,7 +118,8 @@ class Mirror:
                 continue
             try:
                 if entry.number not in self._held:
-                    copy_snapshot(entry.path, copy.path)
+                    like = self._held[max(self._held)].path if self._held else None
+                    copy_snapshot(entry.path, copy.path, like)
             except (CorruptSnapshotError, SnapshotNotFoundError) as error:  # the others are still needed
                 warn(f"A snapshot is not mirrored. {error}", RuntimeWarning)
                 continue
@@ -128,6 +129,7 @@ class Mirror:
             for number in set(snapshot_numbers(self.url)).difference(entry.number for entry in entries):
                 with self._chores.attempt("delete", folder := snapshot_path(self.url, number)):
                     remove_snapshot(folder)
+                self.forget(number)
 
 
 def _files(root: str) -> Iterator[str]:

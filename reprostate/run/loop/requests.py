@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,6 +12,13 @@ from ...errors import UsageError
 from ...ranks import Team
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# Taken only where they would kill: nohup ignores the one, and a script may have its own use for either.
+_SIGNALS_IF_FATAL = (signal.SIGHUP, signal.SIGQUIT)
+_WATCH_SECONDS = 0.1
+
+
+class Overdue(BaseException):
+    """Ends a call that holds up a run which must stop. It is no `Exception`, or a client would retry."""
 
 
 class Vote(NamedTuple):
@@ -32,6 +39,8 @@ class Requests:
         self.signal = 0
         self.stop = self.save = False
         self.score: float | None = None
+        self._listener: int | None = None  # the thread that has the signals
+        self._interruptible = self._overdue = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -45,6 +54,9 @@ class Requests:
                 signal.signal(number, previous[number])
                 signal.raise_signal(number)
                 return
+            if self._interruptible and self._overdue:
+                self._interruptible = False
+                raise Overdue
             self.signal = self.signal or number
             interrupts += number == signal.SIGINT
             if number == signal.SIGINT and interrupts > 1:
@@ -54,11 +66,46 @@ class Requests:
 
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
-                for number in _SIGNALS:
+                self._listener = threading.get_ident()
+                undo.callback(setattr, self, "_listener", None)
+                fatal = (it for it in _SIGNALS_IF_FATAL if signal.getsignal(it) == signal.SIG_DFL)
+                for number in (*_SIGNALS, *fatal):
                     previous[number] = signal.getsignal(number) or signal.SIG_DFL
                     undo.callback(signal.signal, number, previous[number])
                     signal.signal(number, handle)
             yield
+
+    def call_with_grace(self, call: Callable[[], None], seconds: float) -> None:
+        """Make a call that may take as long as it likes, but only `seconds` more once a signal has come.
+
+        Raises:
+            TimeoutError: If it was cut short.
+        """
+        if (listener := self._listener) != threading.get_ident() or listener is None:
+            return call()
+        done = threading.Event()
+
+        def watch() -> None:
+            while not (self.signal or done.wait(_WATCH_SECONDS)):
+                pass
+            if not done.wait(seconds):
+                self._overdue = True
+                signal.pthread_kill(listener, signal.SIGTERM)  # only a signal ends a wait on a socket
+
+        watcher = threading.Thread(target=watch, name="reprostate-grace", daemon=True)
+        watcher.start()
+        try:
+            try:
+                self._interruptible = True
+                call()
+            finally:
+                self._interruptible = False
+        except Overdue:
+            raise TimeoutError(f"it gave no answer in {seconds:g} seconds, and the run has to stop") from None
+        finally:
+            done.set()
+            watcher.join()
+            self._overdue = False
 
     def vote(self, team: Team, place: int, abort: bool, timeout: bool, due: bool, last: bool) -> Vote:
         """One small all-reduce. `place` numbers where this rank is, and all must be at the same."""
@@ -72,7 +119,9 @@ class Requests:
                 "The ranks are not at the same place in the run. All must take the same steps, so call "
                 "run.stop() in place of break; and between steps, all must read run.should_stop and run.best."
             )
-        return Vote(*agreed)
+        vote = Vote(*agreed)
+        self.signal = self.signal or vote.signal
+        return vote
 
     def take_score(self, team: Team) -> float:
         """That of the lowest rank that gave one."""

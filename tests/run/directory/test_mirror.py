@@ -2,6 +2,7 @@ import secrets
 
 import fsspec
 import pytest
+import torch
 
 import reprostate as rs
 from reprostate.run import is_run, list_snapshots, read_starts
@@ -105,3 +106,14 @@ def test_another_runs_mirror_is_refused_and_left_alone(tmp_path, url):
 def test_a_mirror_inside_the_run_is_refused(tmp_path):
     with pytest.raises(rs.UsageError, match="one in the other"):
         count(tmp_path, 1, mirror=tmp_path / "copy")
+
+
+def test_a_frozen_part_is_not_sent_again(tmp_path, url, monkeypatch):
+    sent, write = [], RemoteStore.write
+    monkeypatch.setattr(RemoteStore, "write", lambda *args: (sent.append(args[2]), write(*args)))
+    with rs.State(7) as state:
+        frozen = state.register("frozen", torch.rand(1 << 20))
+        with rs.Run(tmp_path, mirror=url, every_steps=1, keep=rs.KeepLast(1)) as run:
+            list(run.iterate(steps=3))
+    assert frozen.nbytes < sum(sent) < 2 * frozen.nbytes
+    assert torch.equal(rs.Snapshot(f"{url}/snapshot/2").read("frozen"), frozen)

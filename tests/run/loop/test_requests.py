@@ -11,7 +11,7 @@ import reprostate as rs
 from tests.processes import in_child
 from tests.run.training import count, learn, rows, send, set_up, snapshots, starts, train
 
-SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
 
 
 def status_of(function, *args, **kwargs):
@@ -30,6 +30,7 @@ def test_a_signal_to_the_group_finishes_the_step_dumps_and_exits_non_zero(tmp_pa
 
     def in_a_group_of_its_own():
         os.setsid()
+        signal.signal(number, signal.SIG_DFL)  # the tests themselves may run under nohup
         train(tmp_path / "run", {3: signal_the_group}, workers=2, background=True)
 
     assert status_of(in_a_group_of_its_own) == 128 + number
@@ -75,6 +76,14 @@ def test_a_loop_of_the_scripts_own_dumps_and_takes_signals_where_it_tests_should
     assert in_child(script) == train(tmp_path / "straight")
     assert rows(tmp_path / "run") == rows(tmp_path / "straight")
     assert list(snapshots(tmp_path / "run").values()) == [4, 6, 8, 12, 14]
+
+
+def test_a_run_under_nohup_goes_on_when_its_terminal_closes(tmp_path):
+    def script():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        return count(tmp_path, 3, lambda run, step: send(signal.SIGHUP)())
+
+    assert in_child(script) == [0, 1, 2]
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

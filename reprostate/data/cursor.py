@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import UsageError
 from .fetching.device import current_device
-from .fetching.fetcher import Fetched
+from .fetching.fetcher import Fetched, Unread
+from .parts.memory import preserved
 from .randomness.seeder import Seeder
 from .sources.indexed import IndexedSource
 from .sources.sampled import SampledSource
@@ -52,7 +53,16 @@ class Cursor:
 
     def peek(self) -> Any:
         head = self.head(peeking=True)
-        return END if head is None else self._finish(deepcopy(self.source.read(head)))
+        if head is None:
+            return END
+        spec, transformed = self.source.spec, self._transformed
+        readers = (
+            {"dataset": spec.dataset, "collate_fn": spec.collate_fn} if type(head.batch) is Unread else {}
+        )
+        with preserved(readers | {"batch_transform": spec.batch_transform}):
+            batch = self._finish(deepcopy(self.source.read(head)))
+        self._transformed = transformed
+        return batch
 
     def end_epoch(self) -> None:
         if self.once:

@@ -10,6 +10,7 @@ from ..layout import layout
 from .cursor import END, Cursor, EpochCount
 from .spec import LoaderSpec, is_resharded
 
+EXTRAS = "extras"  # the one key that format 2 adds to the state, and that no digest covers
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
@@ -19,6 +20,7 @@ class LoaderEngine:
         self.cursor: Cursor | None = None
         self.epochs = EpochCount()
         self._length: int | None = None  # the dataset's when the loader was first used, since it may grow
+        self._batch_size: int | None = None  # likewise, since the script may ramp it
         self._loaded = False
         self.loads = 0
 
@@ -54,6 +56,7 @@ class LoaderEngine:
         if self.cursor is None:
             sized = not self.spec.is_iterable and hasattr(self.spec.dataset, "__len__")
             self._length = len(self.spec.dataset) if sized else None
+            self._batch_size = self.spec.settings(None)["batch_size"]
             self.cursor = Cursor(self.spec, self.epochs)
         return self.cursor
 
@@ -87,7 +90,13 @@ class LoaderEngine:
     def state(self) -> dict[str, Any]:
         cursor = self.current()
         place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": layout().data_size}
-        return place | self.spec.settings(self._length) | cursor.source.state()
+        state, extras = (
+            place | self.spec.settings(self._length) | cursor.source.state(),
+            cursor.source.extras(),
+        )
+        if state["batch_size"] != self._batch_size:
+            extras["first_batch_size"] = self._batch_size
+        return state | {EXTRAS: extras} if extras else state
 
     def speaks_for(self, owner: Any, name: str) -> bool:
         return self.current().source.speaks_for(owner, name)
@@ -95,12 +104,20 @@ class LoaderEngine:
     def misfits(self, saved: Any) -> list[str]:
         if not isinstance(saved, dict) or not {"epoch", "position", "lap", "taken"} <= saved.keys():
             return ["what was saved is not the state of an rs.DataLoader"]
+        return [f"{key}: saved {old!r}, live {new!r}" for key, (old, new) in self._differences(saved).items()]
+
+    def _differences(self, saved: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The settings that set-up has changed, each as saved and as it is now."""
         self.current()
-        return [
-            f"{key}: saved {saved.get(key)!r}, live {live!r}"
-            for key, live in self.spec.settings(self._length).items()
-            if saved.get(key) != live and not (key == "shard" and is_resharded(saved))
-        ]
+        live = self.spec.settings(self._length)
+        if saved.get("batch_size") != live["batch_size"]:
+            first = saved.get(EXTRAS, {}).get("first_batch_size", saved.get("batch_size"))
+            saved, live["batch_size"] = saved | {"batch_size": first}, self._batch_size
+        return {
+            key: (saved.get(key), value)
+            for key, value in live.items()
+            if saved.get(key) != value and not (key == "shard" and is_resharded(saved))
+        }
 
     def load(self, saved: dict[str, Any]) -> None:
         if misfits := self.misfits(saved):

@@ -23,3 +23,8 @@ def set_workers_dataset(info: Any, dataset: Any) -> None:
 def pinned_batch(batch: Any) -> Any:
     """The batch as `pin_memory=True` would deliver it."""
     return pin_memory(batch)
+
+
+def writes_to(tensor: Any) -> int:
+    """How often torch has written into the tensor or one of its views."""
+    return int(tensor._version)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from ..randomness.seeder import Seeder
+from .history import HistoryCheck
 from .set_epoch import EpochSetter
 
 
@@ -16,6 +17,12 @@ class FetchTask(NamedTuple):
     lap: int
     password: str
     indices: Any
+
+
+class Unread(NamedTuple):
+    """Stands for a batch that is read only if, and when, the loop takes it."""
+
+    task: FetchTask
 
 
 class Fetched(NamedTuple):
@@ -33,10 +40,18 @@ class Fetcher:
         self.dataset, self._collate, self._batched, self._epochs = dataset, collate, batched, epochs
         self.seeder = Seeder({"dataset": dataset, "collate_fn": collate})
         self.lap = 0
+        self._check: HistoryCheck | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_check": None}
+
+    def check_history(self, *, saved: bool) -> None:
+        self._check = HistoryCheck(self.seeder.roots, saved=saved)
 
     def start_worker(self, init: Callable[[], None], worker: int) -> None:
         init()
         self.seeder.forget(put_back=False)
+        self.check_history(saved=False)
 
     def enter(self, lap: int) -> None:
         self._epochs.enter(lap, self.seeder)
@@ -51,8 +66,15 @@ class Fetcher:
             batch = _rows(self.dataset, task.indices)
             if batch is not None:
                 return Fetched(batch)
-        batch = self.seeder.run(task.password, partial(self._read, task.indices), repeatable=True)
-        return Fetched(batch, tuple(self.seeder.notes))
+        read = partial(self.read, task)
+        if self._check is None:
+            return Fetched(read(), tuple(self.seeder.notes))
+        batch = self._check.run(read)
+        return Fetched(batch, tuple(self.seeder.notes or self._check.notes))
+
+    def read(self, task: FetchTask) -> Any:
+        """The batch, from the dataset in whichever epoch it is."""
+        return self.seeder.run(task.password, partial(self._read, task.indices), repeatable=True)
 
     def _read(self, indices: Any) -> Any:
         try:

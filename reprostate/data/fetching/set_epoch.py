@@ -5,8 +5,10 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from ...introspect import instance_dict
+from ...introspect import instance_dict, is_scalar
+from ..parts.claims import LastCall
 from ..parts.finding import dataset_parts
+from ..parts.memory import Memory
 from ..parts.probes import SequenceProbes
 from ..parts.states import PartStates
 from ..randomness.seeder import Seeder
@@ -41,6 +43,7 @@ class EpochSetter:
 
     `set_epoch` may build on its last call, by shuffling a list in place for one. So the attributes
     that it changes are saved as they were before the call, and a resumed run calls it on those.
+    What has changed again since is *kept*: a snapshot holds it as it is, and the call must not undo that.
     """
 
     def __init__(self, dataset: Any, password: str) -> None:
@@ -49,47 +52,99 @@ class EpochSetter:
         self._lap: int | None = None  # of the last call
         self._before: dict[str, Any] = {}
         self._after: dict[str, Any] = {}
+        self._numbers: dict[str, Any] = {}  # like `_before`, for ints named `...epoch`, which format 1 lacks
+        self._numbered: set[str] = set()
+        self._loaded: dict[str, Any] | None = None  # the extras, until the first call
+        self._call: LastCall | None = None
         self._token = object()
-        self._told: set[tuple[int, str]] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_call": None}
 
     def enter(self, lap: int, seeder: Seeder) -> None:
-        if lap == self._lap and all(_told_by.get(id(x)) is self._token for x in self._listeners.values()):
+        if lap == self._lap and self._was_last():
             return
         if self._listeners:
-            self._tell(lap, seeder)
+            loaded, self._loaded = self._loaded or {}, None
+            if "last" in loaded:  # this call may leave in place an object that the last one made
+                self._lap, self._before, after = loaded["lap"], loaded["last"], self._after
+                self._tell(loaded["lap"], seeder, loaded["kept"])
+                self._after = after
+            self._tell(lap, seeder, loaded["kept"] if loaded.get("lap") == lap else [])
         self._lap = lap
 
     def state(self, lap: int) -> dict[str, Any]:
         """The attributes on which `set_epoch(lap)` is to be called."""
         return self._before if lap == self._lap else self._after
 
-    def load(self, saved: dict[str, Any], lap: int) -> None:
+    def extras(self, lap: int) -> dict[str, Any]:
+        saved, call = self._loaded, self._call
+        if saved is None and call:
+            saved = {"lap": self._lap, "numbers": self._numbers, "kept": call.kept(self._was_last())}
+            if lap != self._lap and call.made:
+                saved["last"] = self._before
+            elif lap != self._lap:
+                now = _numbers(dataset_parts(self._listeners))
+                saved = {"lap": None, "numbers": {key: now.get(key) for key in self._numbered}, "kept": []}
+        return (
+            {"set_epoch": saved} if saved and (saved["numbers"] or saved["kept"] or "last" in saved) else {}
+        )
+
+    def load(self, saved: dict[str, Any], extras: dict[str, Any], lap: int) -> None:
         self._lap, self._before, self._after, self._token = lap, saved, saved, object()
+        self._loaded, self._call, self._numbers = extras.get("set_epoch", {}), None, {}
+        if self._loaded and self._loaded["lap"] is None:
+            _put(dataset_parts(self._listeners), self._loaded["numbers"])
+        elif self._loaded:
+            self._numbers = self._loaded["numbers"]
 
     def speaks_for(self, owner: Any, name: str) -> bool:
-        return (id(owner), name) in self._told
+        return bool(self._call and self._call.speaks_for(owner, name, self._was_last()))
 
-    def _tell(self, lap: int, seeder: Seeder) -> None:
+    def _was_last(self) -> bool:
+        return all(_told_by.get(id(x)) is self._token for x in self._listeners.values())
+
+    def _tell(self, lap: int, seeder: Seeder, kept: list[str]) -> None:
         known, parts = self.state(lap), dataset_parts(self._listeners)
+        restored = Memory(self._listeners) if kept else None
         if known:
             PartStates(parts, attributes_only=True).update(known)
+        _put(parts, self._numbers if lap == self._lap else {})
         states, probes = PartStates(parts, attributes_only=True), SequenceProbes(parts)
-        before = {id(part): dict(instance_dict(part) or {}) for part in parts.values()}
+        numbers, memory = _numbers(parts), Memory(self._listeners)
         seeder.run(f"{self._password} Epoch: {lap}", partial(set_epoch, "dataset", self._dataset, lap))
-        self._told |= {
-            (id(part), name)
-            for part in parts.values()
-            for name, value in (instance_dict(part) or {}).items()
-            if before[id(part)].get(name, before) is not value
-        }
         seeder.note(
             f"set_epoch changes {path} in place, which is too large to save or is not plain data; "
             "have it build a new one from the original"
             for path in probes.changed_in_place()
             if path not in states.original
         )
-        # An attribute that merely holds the epoch's number has no past.
         changed = {k: v for k, v in states.get().items() if not (k.endswith("epoch") and type(v) is int)}
         self._before = known | {key: states.original[key] for key in changed if key in states.original}
         self._after = known | changed
+        now = _numbers(parts)
+        self._numbers = {
+            key: old for key, old in numbers.items() if key not in changed and now.get(key) != old
+        }
+        self._numbered = {key for key in now if key not in changed and now[key] != numbers.get(key)}
+        self._call = LastCall(self._listeners, parts, self._after, memory.changed())
+        for change in restored.changed() if restored else ():
+            if change.is_within(kept):
+                change.note.put_back(change.slot)
         _told_by.update(dict.fromkeys(map(id, self._listeners.values()), self._token))
+
+
+def _numbers(parts: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"{path}.{name}": value
+        for path, part in parts.items()
+        for name, value in (instance_dict(part) or {}).items()
+        if name.endswith("epoch") and is_scalar(value)
+    }
+
+
+def _put(parts: dict[str, Any], values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        path, _, name = key.rpartition(".")
+        if path in parts:
+            vars(parts[path])[name] = value

@@ -65,7 +65,7 @@ class PartStates:
             if key in self.stateful:
                 self.stateful[key].load_state_dict(deepcopy(value))
             elif path in self._plain:
-                _assign(vars(self._plain[path]), name, _copy(value))
+                assign(vars(self._plain[path]), name, _copy(value))
 
     def _changed(self) -> list[tuple[str, Any]]:
         changed = (
@@ -109,7 +109,7 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and fingerprint(one) == fingerprint(other)
 
 
-def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
+def assign(attributes: dict[str, Any], name: str, value: Any) -> None:
     """In place where that can be, since the script may hold the same list or weights."""
     live: Any = attributes.get(name)
     if type(live) is type(value) is list or _is_alike(live, value):

@@ -46,7 +46,7 @@ def places(value: Any, is_worth_it: Callable[[Any], bool]) -> Iterator[Holder]:
     elif not issubclass(kind, ModuleType):  # which is reached through the names that a function uses
         if kind is _CACHED:
             results = [Edge(f"({place})", place, it) for place, it in enumerate(_cached(value))]
-            yield _View(lambda: _cached(value)), results
+            yield View(lambda: _cached(value)), results
         elif issubclass(kind, CONTAINERS):
             values = dict.values(value) if issubclass(kind, dict) else value
             if len(values) <= LONG or is_worth_it(values):
@@ -60,7 +60,7 @@ def is_state(value: Any) -> bool:
     return issubclass(value if type(value) is type else type(value), Facade)
 
 
-class _View:
+class View:
     """The current values of places that have no view of their own."""
 
     def __init__(self, values: Callable[[], Iterable[Any]]) -> None:
@@ -88,7 +88,7 @@ def _instance_places(value: Any) -> Iterator[Holder]:
     if (attributes := instance_dict(value)) is not None:
         yield attributes.values(), named(attributes)
     can_change = any(vars(base).get("__slots__") for base in type(value).__mro__)
-    yield _View(lambda: slots(value).values()) if can_change else None, named(slots(value))
+    yield View(lambda: slots(value).values()) if can_change else None, named(slots(value))
     yield None, named({"__class__": type(value)})
 
 
@@ -104,7 +104,7 @@ def _class_places(kind: type) -> Iterator[Holder]:
 def _function_places(function: FunctionType) -> Iterator[Holder]:
     yield None, named({"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__})
     if function.__closure__:
-        yield _View(lambda: closure(function).values()), named(closure(function))
+        yield View(lambda: closure(function).values()), named(closure(function))
     yield from _global_places(function)
     if attributes := vars(function):
         yield attributes.values(), named(attributes)
@@ -127,4 +127,4 @@ def _global_places(function: FunctionType) -> Iterator[Holder]:
             # A library's own functions lead to all of it, and a copy of them all would be walked.
             yield None, [it for it in edges if issubclass(type(it.value), GENERATORS) or is_state(it.value)]
         elif used:
-            yield _View(functools.partial(map, space.get, list(used))), edges
+            yield View(functools.partial(map, space.get, list(used))), edges

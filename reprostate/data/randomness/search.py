@@ -8,6 +8,7 @@ import logging
 import operator
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice, takewhile
 from types import FunctionType
 from typing import Any
@@ -18,7 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from ...introspect import CONTAINERS, Edge, Node, is_scalar, walk
 from ...seeds import GENERATORS, GLOBAL_GENERATORS, Generator
-from .places import LONG, is_state, places
+from .installed import sites
+from .places import LONG, View, is_state, places
 
 _PROBED = 100_000  # how many of its items the probe looks at for their types
 _LEAVES = (
@@ -42,9 +44,14 @@ class GeneratorSearch:
         self._seen: dict[int, list[Any]] = {
             key: [None] for key in (*seen, *map(_identity, GLOBAL_GENERATORS.values()))
         }
+        code: list[Node] = []
         for node in walk(roots, self._edges, identity=_identity, seen=self._seen):
             if node.first:
                 self._meet(node)
+                if issubclass(type(node.value), type | FunctionType):
+                    code.append(node)
+        for node in code:  # last, so that these take no generator's name from a path that the walk has found
+            self._meet_installed(node)
         self._seen.clear()
         self._types = list(map(type, chain.from_iterable(self._watched)))
 
@@ -71,6 +78,15 @@ class GeneratorSearch:
                 self.in_transforms.add(path)
         elif kind.__module__ == "datasets.iterable_dataset":
             self.streaming.append(value)
+
+    def _meet_installed(self, code: Node) -> None:
+        for step, space, name in sites(code.value):
+            view, value = View(partial(map, space.get, [name])), space.get(name)
+            self._watched.append(view)
+            is_seedable = issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
+            if is_seedable and _identity(value) not in self._seen:
+                self._seen[_identity(value)] = [value]
+                self._meet(Node(code, Edge(step, name, value, view)))
 
     def _edges(self, node: Node) -> Iterator[Edge]:
         """Each edge's `via` is the live view that holds it, if its place can change."""

@@ -25,7 +25,7 @@ class Seeder:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.notes: list[str] = []
         self.remade: set[str] = set()  # paths where the user's code makes a new generator at every call
-        self._roots = roots
+        self.roots = roots
         self.forget()
 
     def forget(self, *, put_back: bool = True) -> None:
@@ -39,7 +39,7 @@ class Seeder:
     @property
     def search(self) -> GeneratorSearch:
         if self._search is None:
-            self._search = GeneratorSearch(self._roots)
+            self._search = GeneratorSearch(self.roots)
             self.note(f"{path} draws from the operating system" for path in self._search.unseedable)
         return self._search
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..fetching.device import move
-from ..fetching.fetcher import Fetched, Fetcher, FetchTask
+from ...accelerator import accelerator
+from ...layout import layout
+from ..fetching.device import delivered
+from ..fetching.fetcher import Fetched, Fetcher, FetchTask, Unread
 from ..fetching.set_epoch import EpochSetter
-from ..randomness.search import GeneratorSearch
+from ..fetching.watch import DatasetWatch
 from ..spec import LoaderSpec
 from . import order
-from .rota import Unread
 from .source import BatchSource
 
 
@@ -21,6 +22,7 @@ class IndexedSource(BatchSource):
         super().__init__(spec)
         self._epochs = EpochSetter(spec.dataset, self.password)
         self._size: int | None = None  # the dataset's when the lap began, since it may grow
+        self._total = 0  # batches in the lap, if that is known
 
     def advance(self) -> None:
         self._head = None
@@ -31,19 +33,23 @@ class IndexedSource(BatchSource):
     def read(self, head: Fetched) -> Any:
         if type(head.batch) is not Unread:
             return head.batch
-        result = self._fetcher[head.batch.task]
+        pin = self.spec.pin_memory and accelerator().is_available()
+        (result,) = delivered(iter([self._fetcher[head.batch.task]]), self.spec.device, pin)
         for note in result.notes:
             self.spec.warn(note)
-        return move(result.batch, self.spec.device)
+        return result.batch
 
     def state(self) -> dict[str, Any]:
         size = self._size if self.taken else None
         return {**super().state(), "size": size, "dataset": self._epochs.state(self.lap)}
 
+    def extras(self) -> dict[str, Any]:
+        return self._epochs.extras(self.lap)
+
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
         self._size = saved["size"]
-        self._epochs.load(saved["dataset"], self.lap)
+        self._epochs.load(saved["dataset"], saved.get("extras", {}), self.lap)
 
     def speaks_for(self, owner: Any, name: str) -> bool:
         return self._epochs.speaks_for(owner, name)
@@ -53,14 +59,19 @@ class IndexedSource(BatchSource):
             self._enter()
         super().next_lap()
 
-    def _follow_changes(self, search: GeneratorSearch, copied: list[Any]) -> None:
+    def _follow_changes(self, watch: DatasetWatch) -> str | None:
         if self._ahead is not None:  # another loader over this dataset may have called set_epoch since
             self._fetcher.enter(self.lap)
-        super()._follow_changes(search, copied)
+        return super()._follow_changes(watch)
+
+    def _is_at_last_batch(self) -> bool:
+        return self.taken + self.share.step <= self._total < self.taken + 2 * self.share.step
 
     def _open(self) -> Iterator[Fetched]:
         self._enter()
         tasks = map(partial(FetchTask, self.lap), self.passwords(), self._indices())
+        if not self.spec.num_workers:  # nothing is read early, so a batch sees all that came before it
+            return (Fetched(Unread(task)) for task in tasks)
         fetch = partial(self._fetch, self._fetcher)
         return self.rota.fetch(tasks, fetch) if self.rota else fetch(tasks)
 
@@ -69,6 +80,8 @@ class IndexedSource(BatchSource):
         if self.workers is None:
             batched = spec.batch_sampler is not None
             self._fetcher = Fetcher(spec.dataset, spec.collate_fn, batched, self._epochs)
+            if spec.name is not None:
+                self._fetcher.check_history(saved=not layout().replicas)
         self._fetcher.enter(self.lap)
 
     def _indices(self) -> Iterator[Any]:
@@ -76,7 +89,7 @@ class IndexedSource(BatchSource):
         if not self.taken or self._size is None:
             self._size = len(spec.dataset)
         width = spec.batch_size or 1
-        total = self._size // width if spec.drop_last else -(-self._size // width)
+        self._total = total = self._size // width if spec.drop_last else -(-self._size // width)
         numbers = range(self.taken + share.first, total - (total - self.taken) % share.step, share.step)
         password = f"{self.password} Epoch: {self.lap}" if spec.shuffle else None
         single = spec.batch_size is None

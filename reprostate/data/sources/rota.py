@@ -3,15 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress, count, tee
-from typing import NamedTuple
 
-from ..fetching.fetcher import Fetched, FetchTask
-
-
-class Unread(NamedTuple):
-    """Stands for a batch that another rank was expected to take."""
-
-    task: FetchTask
+from ..fetching.fetcher import Fetched, FetchTask, Unread
 
 
 @dataclass

@@ -8,8 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from ...errors import warn
-from ..fetching.device import move
-from ..fetching.fetcher import Fetched, FetchTask
+from ..fetching.fetcher import Fetched, FetchTask, Unread
 from ..parts.finding import dataset_parts
 from ..parts.probes import SequenceProbes
 from ..spec import LoaderSpec, is_resharded
@@ -32,6 +31,19 @@ class SampledSource(IndexedSource):
         self._next: DrawnIndices | None = None
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
+        steers = self._runner.steering.notice(self._drawn)
+        if self._runner.is_inert and any(steer.key.endswith(".batch_size") for steer in steers):
+            self.close(keep_workers=self.spec.persistent_workers)  # it has run ahead at the old size
+        try:
+            return self._checked_head(peeking)
+        finally:
+            self._runner.steering.settle()
+
+    @property
+    def _drawn(self) -> int:
+        return self.taken + (self.share.step if self._next and not self._runner.is_inert else 0)
+
+    def _checked_head(self, peeking: bool) -> Fetched | None:
         guessed = None if self._guesses is None else super().head()
         if peeking and self._guesses is not None:
             if not self.taken:  # the lap has not begun, so the script may still change the sampler
@@ -46,8 +58,7 @@ class SampledSource(IndexedSource):
         if self._next is None:
             return None
         if self._guesses is None and self._head is None:
-            result = self._fetcher[FetchTask(self.lap, next(self.passwords()), self._next.indices)]
-            self._head = result._replace(batch=move(result.batch, self.spec.device))
+            self._head = Fetched(Unread(FetchTask(self.lap, next(self.passwords()), self._next.indices)))
         return self._head
 
     def advance(self) -> None:
@@ -56,6 +67,7 @@ class SampledSource(IndexedSource):
         super().advance()
 
     def next_lap(self) -> None:
+        self._runner.steering.notice(self._drawn)
         if self._real is None and self.taken and not self._runner.is_inert:
             self._real = self._runner.rest(self.lap, self.taken, self.spec.share())
         self._runner.finish(self._real or iter(()))
@@ -68,9 +80,14 @@ class SampledSource(IndexedSource):
     def state(self) -> dict[str, Any]:
         return {**super().state(), "sampler": self._runner.state(self.taken, self.spec.share())}
 
+    def extras(self) -> dict[str, Any]:
+        return super().extras() | self._runner.steering.state(self._drawn)
+
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
+        self._runner.steering.load(saved.get("extras", {}))
         self._runner.load(saved["sampler"], same_ranks=not is_resharded(saved))
+        self._runner.steering.settle()
 
     def speaks_for(self, owner: Any, name: str) -> bool:
         return self._runner.replayed.covers(owner, name) or super().speaks_for(owner, name)

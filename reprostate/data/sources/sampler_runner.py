@@ -15,6 +15,7 @@ from ..fetching.set_epoch import set_epoch
 from ..parts.claims import ReplayedParts
 from ..parts.finding import iterators, lasting, parts
 from ..parts.states import PartStates, is_stateful
+from ..parts.steering import Steering
 from ..randomness.seeder import Seeder, origins
 from ..shard import RankShare
 
@@ -52,6 +53,7 @@ class SamplerRunner:
         self._parts = parts("sampler", sampler)
         self._states = PartStates(self._parts)
         self.replayed = ReplayedParts(self._parts)
+        self.steering = Steering(self._parts)
         self._origins = origins({"sampler": sampler})
         self._start: dict[str, Any] | None = None
         self._loaded: tuple[int, dict[str, Any]] | None = None
@@ -78,12 +80,12 @@ class SamplerRunner:
         sized = isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
         if sized and not self.is_inert:
             deque(islice(rest, len(sampler) + 1), 0)
-        self._start, self.checksum = None, 0
+        self._forget_lap()
 
     def rewind(self) -> None:
         if self._start is not None and not self.is_inert:
             self._restore(self._start)
-        self._start, self.checksum = None, 0
+        self._forget_lap()
 
     def twin(self) -> "SamplerRunner":
         """A copy that can run ahead. It shares what is large or cannot be copied."""
@@ -95,8 +97,8 @@ class SamplerRunner:
         shared |= {id(it): _OutOfReach(path) for path, it in iterators(self._parts).items()}
         shared[id(self._states.original)] = self._states.original
         twin = copy(self)
-        twin._sampler, twin._parts, twin._states = deepcopy(
-            (self._sampler, self._parts, self._states), shared
+        twin._sampler, twin._parts, twin._states, twin.steering = deepcopy(
+            (self._sampler, self._parts, self._states, self.steering), shared
         )
         twin._warn = lambda note: None
         return twin
@@ -118,6 +120,10 @@ class SamplerRunner:
                 self._warn("its sampler gave other indices when it was replayed")
         return _rounds(batches, checksum if self.checksum is None else self.checksum, share)
 
+    def _forget_lap(self) -> None:
+        self._start, self.checksum, self.steering.history = None, 0, []
+        self.steering.settle()
+
     def _restore(self, memory: dict[str, Any]) -> None:
         self._states.set(memory)
         self._loaded = fingerprint(self._states.get()), deepcopy(memory)
@@ -138,18 +144,21 @@ class SamplerRunner:
             suffix = share.owned_suffix(self._origins.get(salt))
             return f"{self._password} Epoch: {lap} Sampler: {number}{suffix}"
 
-        def pull(batches: Iterator[Any]) -> list[Any]:
+        def pull(batches: Iterator[Any], first: int) -> list[Any]:
+            if self.steering.history:
+                batches = self._steered(batches, first)
             return [copy(indices) for indices in islice(batches, run)]  # a sampler may refill one list
 
         def begin() -> tuple[Iterator[Any], list[Any]]:
             if next(attempts) and self._start is not None:
+                self.steering.rewind()
                 self._states.set(self._start)
             return start()
 
         def start() -> tuple[Iterator[Any], list[Any]]:
             set_epoch("sampler", self._sampler, lap)
             batches = iter(self._sampler)
-            return batches, pull(batches)
+            return batches, pull(batches, 0)
 
         held = iterators(self._parts) if lap else {}
         batches, some = seeder.run(partial(passwords, 0), begin, repeatable=True)
@@ -162,7 +171,14 @@ class SamplerRunner:
             if len(some) < run:
                 return
             seeder.newcomers()  # loading a state may have replaced a generator
-            some = seeder.run(partial(passwords, number), partial(pull, batches))
+            some = seeder.run(partial(passwords, number), partial(pull, batches, number))
+
+    def _steered(self, batches: Iterator[Any], first: int) -> Iterator[Any]:
+        for number in count(first):
+            self.steering.repeat(range(number, number + 1))
+            if not (some := list(islice(batches, 1))):
+                return
+            yield some[0]
 
 
 def _rounds(batches: Iterator[Any], checksum: int, share: RankShare) -> Iterator[DrawnIndices]:

@@ -11,8 +11,8 @@ from typing import Any
 from ...accelerator import accelerator
 from ..fetching.device import delivered, is_accelerated
 from ..fetching.fetcher import Fetched
+from ..fetching.watch import DatasetWatch
 from ..fetching.workers import Workers
-from ..randomness.search import GeneratorSearch, differ
 from ..shard import RankShare
 from ..spec import LoaderSpec
 from .rota import Rota
@@ -34,13 +34,13 @@ class BatchSource(ABC):
         self.workers: Workers | None = None
         self._ahead: Iterator[Fetched] | None = None
         self._head: Fetched | None = None
-        self._copied: tuple[GeneratorSearch, list[Any]] | None = None  # the dataset as the workers got it
+        self._watch: DatasetWatch | None = None  # of the dataset as the workers got it
+        self._missed = False  # whether they go on without a change, until the lap ends
         self._restarts = 0
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
         """The next batch, or None at the end of the lap."""
-        if self._copied:
-            self._follow_changes(*self._copied)
+        missed = self._follow_changes(self._watch) if self._watch else None
         if self._head is None:
             try:
                 if self._ahead is None:
@@ -50,6 +50,11 @@ class BatchSource(ABC):
             except BaseException:
                 self.close()  # so that the next call starts again from the same place
                 raise
+        if missed and self._head:
+            self.spec.warn(
+                f"{missed} changes in mid-epoch, and the workers do not see that. Change it between "
+                "epochs, or use num_workers=0"
+            )
         return self._head
 
     def read(self, head: Fetched) -> Any:
@@ -76,7 +81,7 @@ class BatchSource(ABC):
         return (f"{lap} Batch: {n}{share.suffix}" for n in count(self.taken + share.first, share.step))
 
     def next_lap(self) -> None:
-        self.lap, self.taken = self.lap + 1, 0
+        self.lap, self.taken, self._restarts = self.lap + 1, 0, 0
         self.close(keep_workers=self.spec.persistent_workers)
 
     def leave(self) -> None:
@@ -88,7 +93,13 @@ class BatchSource(ABC):
         self.lap = self.taken = 0
 
     def state(self) -> dict[str, Any]:
+        if self._watch:
+            self._watch.look_closely()
         return {"lap": self.lap, "taken": self.taken}
+
+    def extras(self) -> dict[str, Any]:
+        """What format 2 adds to the state."""
+        return {}
 
     def load(self, saved: dict[str, Any]) -> None:
         self.close()
@@ -105,13 +116,14 @@ class BatchSource(ABC):
         self._ahead = self._head = None
         if self.workers and not keep_workers:
             self.workers.close()
-            self.workers = self._copied = None
+            self.workers, self._watch, self._missed = None, None, False
 
     def _fetch(self, fetcher: Any, tasks: Iterator[Any]) -> Iterator[Fetched]:
         spec = self.spec
         if not spec.num_workers:
             pin = spec.pin_memory and accelerator().is_available()
             return delivered(map(fetcher.__getitem__, tasks), spec.device, pin)
+        self._watch = DatasetWatch(fetcher.seeder.roots, fetcher.seeder.search)
         if self.workers is None:
             lap = 0 if spec.persistent_workers else self.lap  # as if they had never been restarted
             password = f"{self.password} Epoch: {lap}{self.share.suffix}"
@@ -119,20 +131,26 @@ class BatchSource(ABC):
                 fetcher, spec, password, pin=spec.pin_memory or is_accelerated(spec.device)
             )
         results = self.workers.run(tasks)
-        search = fetcher.seeder.search
-        self._copied = search, search.values()
         return delivered(results, spec.device, pin=False)
 
-    def _follow_changes(self, search: GeneratorSearch, copied: list[Any]) -> None:
-        """A resumed run's workers would see what the script has changed in the dataset, so these must."""
-        if not differ(copied, search.values()):
+    def _follow_changes(self, watch: DatasetWatch) -> str | None:
+        """A resumed run's workers would see what the script has changed in the dataset, so these must.
+
+        Returns a change that they do not see, or have not seen in time.
+        """
+        change = watch.change(thorough=self._ahead is None or self._is_at_last_batch())
+        if change is None and not self._missed:
             self._restarts = 0
-        elif self._ahead is None or (self.restartable and self._restarts < _RESTARTS):
-            self._restarts += self._ahead is not None
+        elif self._ahead is None:
             self.close()
-        else:
-            self._copied = None
-            self.spec.warn(
-                "something that its dataset or collate_fn reads changes in mid-epoch, and the workers "
-                "do not see that. Change it between epochs, or use num_workers=0"
-            )
+        elif self.restartable and self._restarts < _RESTARTS:
+            self._restarts += 1
+            self.close()
+            return watch.late
+        elif not self._missed:
+            self._missed = True
+            return change
+        return None
+
+    def _is_at_last_batch(self) -> bool:
+        return False

@@ -17,6 +17,7 @@ from ..fetching.fetcher import Fetched
 from ..fetching.set_epoch import set_epoch
 from ..parts.finding import iterators, lasting, parts
 from ..parts.states import PartStates, is_stateful, weight
+from ..parts.steering import Steering
 from ..randomness.seeder import Seeder
 from ..shard import RankShare
 from ..spec import LoaderSpec
@@ -36,14 +37,20 @@ class LapStart(NamedTuple):
 
 class StreamReader:
     def __init__(
-        self, spec: LoaderSpec, password: str, share: RankShare, origins: dict[str, int], states: PartStates
+        self,
+        spec: LoaderSpec,
+        password: str,
+        share: RankShare,
+        origins: dict[str, int],
+        states: PartStates,
+        steering: Steering,
     ):
         self.dataset, self._collate = spec.dataset, spec.collate_fn
         self._width, self._drop_last = spec.batch_size, spec.drop_last
         self._lasts = spec.persistent_workers or not spec.num_workers  # this dataset, from lap to lap
         self._password, self._share, self._origins, self._states = password, share, origins, states
         self.seeder = Seeder({"dataset": self.dataset, "collate_fn": self._collate})
-        self._worker = 0
+        self._steering, self._worker = steering, 0
         self._apart: set[str] = set()  # generators that worker_init_fn seeded
         self._samples: Iterator[Any] | None = None
 
@@ -72,6 +79,9 @@ class StreamReader:
         self._lap, self._mark, self._samples = lap, mark, None
         self.seeder.newcomers()
         self._lossy = huggingface.is_lossy(self.seeder.search)
+        if mark["count"] and not mark["done"]:
+            self._steering.rewind()
+            self._steering.repeat(range(mark["count"] if self._can_resume(mark) else 0))
         if mark["count"] and not mark["done"] and not self._can_resume(mark):
             self._mark = FRESH | {"start": mark["start"]}
             while self._mark["count"] < mark["count"] and not self._mark["done"]:
@@ -88,6 +98,7 @@ class StreamReader:
     def _step(self) -> Any:
         """Read a batch and move the mark, whose count stays where there is no batch left."""
         opening = self._samples is None
+        self._steering.repeat(range(self._mark["count"], self._mark["count"] + 1))
         with self.seeder.borrowed() as generators:
             self._seed(generators)
             batch, samples, mark = self._read()
@@ -157,6 +168,7 @@ class StreamReader:
         if mark["count"]:
             set_epoch("dataset", self.dataset, self._lap)
             self.dataset.load_state_dict(deepcopy(mark["now"]))
+            self._steering.repeat(range(mark["count"], mark["count"] + 1))
             self._samples = iter(self.dataset)
             return [], mark["drawn_once"]
         if mark["start"] is not None:

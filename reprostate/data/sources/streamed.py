@@ -10,6 +10,7 @@ from ..fetching.fetcher import Fetched
 from ..parts.claims import ReplayedParts
 from ..parts.finding import parts
 from ..parts.states import PartStates, is_stateful
+from ..parts.steering import Steering
 from ..randomness.seeder import origins
 from ..spec import LoaderSpec, is_resharded
 from .huggingface import between_laps
@@ -29,18 +30,24 @@ class StreamSource(BatchSource):
         super().__init__(spec)
         read_here = {} if spec.num_workers else parts("dataset", spec.dataset)
         self._states, self._replayed = PartStates(read_here) if read_here else None, ReplayedParts(read_here)
+        self._steering = Steering(read_here)
         self._origins = origins({"dataset": spec.dataset})
         self._marks = [FRESH] * (spec.num_workers or 1)
         self._turn = 0
         self._ends: dict[int, StreamMark] = {}  # of workers that ran out after the last batch received
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
-        if not peeking or self.taken or not self._states:
-            return super().head()
+        self._steering.notice(self._batches_read)
         try:
             return super().head()
-        finally:  # the lap has not begun, so the script may still change the dataset
-            self._rewind()
+        finally:
+            if peeking and not self.taken and self._states:  # the script may still change the dataset
+                self._rewind()
+            self._steering.settle()
+
+    @property
+    def _batches_read(self) -> int:
+        return self.taken + (self._head is not None)
 
     def advance(self) -> None:
         assert self._head is not None
@@ -49,19 +56,24 @@ class StreamSource(BatchSource):
         self._turn, self.taken, self._head = (worker + 1) % len(self._marks), self.taken + 1, None
 
     def next_lap(self) -> None:
+        self._steering.notice(self._batches_read)
         marks = [self._ends.get(worker, mark) for worker, mark in enumerate(self._marks)]
         if not all(mark["done"] for mark in marks):  # cut short, and its state may say to go on from there
             self._rewind()
+            self._steering.repeat(range(self.taken + 2))
             self._marks = [FRESH | {"start": None if self._states else m["start"]} for m in marks]
         elif self.spec.persistent_workers:
             self._marks = [FRESH | {"start": mark["end"]} for mark in marks]
         else:
             self._marks = [FRESH] * len(marks)
-        self._turn = 0
+        self._turn, self._steering.history = 0, []
+        self._steering.settle()
         super().next_lap()
 
     def leave(self) -> None:
         self._rewind()
+        self._steering.history = []
+        self._steering.settle()
 
     def start_over(self) -> None:
         super().start_over()
@@ -73,8 +85,17 @@ class StreamSource(BatchSource):
         extra = {"turn": self._turn, "marks": deepcopy(marks), "origins": self._origins if apart else None}
         return super().state() | extra
 
+    def extras(self) -> dict[str, Any]:
+        return self._steering.state(self._batches_read)
+
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
+        self._steering.load(saved.get("extras", {}))
+        self._load_marks(saved)
+        self._steering.repeat(range(self.taken + 2))
+        self._steering.settle()
+
+    def _load_marks(self, saved: dict[str, Any]) -> None:
         if is_resharded(saved):
             self._marks, self._turn = [FRESH] * len(self._marks), 0
             return
@@ -117,7 +138,9 @@ class StreamSource(BatchSource):
         self._marks = self._current_marks()
         if self.workers is None:
             states = self._states or PartStates({})
-            self._reader = StreamReader(self.spec, self.password, self.share, self._origins, states)
+            self._reader = StreamReader(
+                self.spec, self.password, self.share, self._origins, states, self._steering
+            )
         size, turn = len(self._marks), self._turn
         begins = [LapStart(self.lap, self._marks[(turn + i) % size]) for i in range(size)]
         results = self._fetch(self._reader, chain(repeat(False, turn), begins, repeat(True)))

@@ -12,11 +12,14 @@ from .carried import (
 )
 from .demands import require_engine, require_loader
 from .holdings import tensors_in, tensors_in_files
+from .roster import Roster, frozen_parameters
 
 __all__ = [
     "KEY",
+    "Roster",
     "dump_beside",
     "dump_inside",
+    "frozen_parameters",
     "has_snapshot_beside",
     "is_checkpoint",
     "load_beside",

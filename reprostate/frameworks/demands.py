@@ -1,6 +1,6 @@
 """What every integration demands of a script, with the line to type if it is missing."""
 
-from typing import Any
+from typing import Any, cast
 
 from .. import live
 from ..data import DataLoader
@@ -20,11 +20,11 @@ def require_engine(where: str) -> Engine:
 
 def require_loader(loader: object, what: str) -> DataLoader[Any]:
     """`what` names the loader, as in "The training loader"."""
-    if not isinstance(loader, DataLoader):
-        kind = type(loader)
+    kind = type(loader)  # not `__class__`, by which a wrapper may pass for the loader in it
+    if not issubclass(kind, DataLoader):
         raise UsageError(
             f"{what} is a {kind.__module__}.{kind.__qualname__}, whose batches a resumed run cannot repeat. "
             "Use reprostate's, which takes the arguments of torch's:\n"
             "  rs.DataLoader(dataset, batch_size, ...)"
         )
-    return loader
+    return cast(DataLoader[Any], loader)

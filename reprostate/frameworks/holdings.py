@@ -53,9 +53,13 @@ def read_pickle(file: PathLike) -> Any:
             raise CorruptSnapshotError(f"{str(file)!r} is not a whole file of torch.save.") from error
 
 
-def tensors_in_files(folder: PathLike) -> Iterator[torch.Tensor]:
-    """Those in a checkpoint's folder. A file that does not open holds none, as far as a reference goes."""
-    for file in sorted(Path(normalise(folder)).rglob("*")):
+def tensors_in_files(folder: PathLike, but: tuple[str, ...] = ()) -> Iterator[torch.Tensor]:
+    """Those in a checkpoint's folder, `but` for files and folders whose names start so.
+
+    A file that does not open holds none, as far as a reference goes.
+    """
+    root = Path(normalise(folder))
+    for file in sorted(it for it in root.rglob("*") if not str(it.relative_to(root)).startswith(but)):
         with suppress(UsageError, CorruptSnapshotError, SafetensorError):
             if file.suffix == ".safetensors":
                 yield from tensors_in(load_file(file))

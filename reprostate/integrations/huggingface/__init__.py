@@ -1,0 +1,1 @@
+"""The parts of `integrations.accelerate` and `integrations.transformers`. Nothing here is public."""

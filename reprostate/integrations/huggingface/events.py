@@ -1,0 +1,200 @@
+"""The `Trainer`'s events, as a run that never stopped would have them.
+
+A checkpoint is one of two kinds. One in mid-epoch has a batch to come, and its epoch is *open*. One after
+an epoch's last batch waits until the epoch's end has run, because the `Trainer` would skip that end.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from ... import ranks
+from ...data import DataLoader, is_epoch_used_up
+from ...engine import Engine
+from ...errors import UsageError, warn
+from ...seeds import password
+
+Args, State, Control = TrainingArguments, TrainerState, TrainerControl
+
+
+@dataclass
+class Progress:
+    """What `TrainerState` does not say."""
+
+    accumulation: int
+    is_open: bool = False
+    is_save_unseen: bool = False  # by callbacks that have an `on_save`
+    stopped_early: bool = False  # by an evaluation; any other stop is an interruption
+
+
+class Events(CallbackHandler):
+    """Runs the callbacks, and acts before the first of them and after the last, during one `train`."""
+
+    loader: DataLoader[Any]
+    batches_in_epoch: int
+    updates_in_epoch: int | None  # None if the loader has no length
+
+    def __init__(
+        self,
+        stock: CallbackHandler,
+        engine: Engine,
+        progress: Progress,
+        begun: Callable[[], bool],
+        saved: Callable[[], None],
+    ) -> None:
+        """`begun` loads, and says whether it did. `saved` follows the callbacks' `on_save`."""
+        vars(self).update(vars(stock))
+        self._engine, self._progress, self._begun, self._saved = engine, progress, begun, saved
+        self.is_in_step = self._is_idle = False
+        self._epoch = self._batches = 0
+        self._waiting = Control()  # what was asked for too early
+        self._streams: dict[str, Any] | None = None  # a resumed run's, until the Trainer has set its own
+        # This one would save in mid-step, so `on_step_end` answers its requests instead.
+        self._just_in_time = self.pop_callback(JITCheckpointCallback)
+
+    def hand_back(self, stock: CallbackHandler) -> CallbackHandler:
+        vars(stock).update({name: getattr(self, name) for name in vars(stock)})
+        if self._just_in_time:
+            stock.add_callback(self._just_in_time)
+        return stock
+
+    def on_train_begin(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        # The Trainer has seeded the streams from args.seed alone. The State's seed must count as well.
+        self._engine.streams.seed(password(self._engine.clock.seed, f"Trainer: {args.seed}"), ranks.rank())
+        control = super().on_train_begin(args, state, control, **kwargs)
+        if self._begun():
+            self._streams = {}
+        if self._progress.is_save_unseen:  # the run was killed before those callbacks were done
+            control = self.on_save(args, state, control)
+        self._is_idle = state.global_step > 0 and self._is_finished(state)
+        return control
+
+    def on_epoch_begin(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        self._epoch = self.loader.epoch
+        if self._is_idle:
+            control.should_training_stop = True
+        elif not self._progress.is_open:
+            self._progress.is_open = True
+            control = super().on_epoch_begin(args, state, control, **kwargs)
+        if self._streams is not None:
+            self._streams = self._engine.streams.get()
+        return control
+
+    def take(self, batches: Iterator[Any], count: int) -> list[Any]:
+        """The batches of the next update."""
+        if self._is_idle or self.loader.epoch > self._epoch:
+            return []
+        position, taken = self.loader.position, list(islice(batches, count))
+        self._batches = position + len(taken)
+        if self.loader.epoch == self._epoch and self.loader.position != self._batches:
+            raise UsageError(
+                "The Trainer trains on other batches than those of get_train_dataloader, so it cannot resume "
+                "exactly. Do not override get_resumed_dataloader, and use a version that is supported:\n"
+                "  pip install 'reprostate[transformers]'"
+            )
+        if self.updates_in_epoch and self.loader.position == self.batches_in_epoch:
+            next(batches, None)  # the Trainer would never let the loop end
+            self.loader.end_epoch()
+        return taken
+
+    def on_step_begin(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        if self._streams is not None:
+            self._engine.streams.set(self._streams)
+            self._streams = None
+        self._engine.begin_step()
+        self.is_in_step = True
+        return super().on_step_begin(args, state, control, **kwargs)
+
+    def on_substep_end(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        """A stop waits for the update, whose batches have been taken already."""
+        control = super().on_substep_end(args, state, control, **kwargs)
+        _move(control, self._waiting, "should_training_stop", "should_epoch_stop")
+        return control
+
+    def on_step_end(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        if not self.updates_in_epoch:  # the Trainer would take a resumed stream to be in its first pass
+            state.epoch = self._epoch + self._batches / self.batches_in_epoch
+        _move(self._waiting, control, "should_training_stop", "should_epoch_stop")
+        control = super().on_step_end(args, state, control, **kwargs)
+        self.is_in_step = False
+        self._engine.end_step(clean=True)
+        if self._just_in_time:
+            is_asked = self._just_in_time.jit_manager.is_checkpoint_requested
+            if ranks.team("state").maximum([int(is_asked)])[0]:
+                control.should_save = control.should_training_stop = True
+                self._just_in_time.jit_manager.is_checkpoint_requested = False
+        if args.save_strategy == "epoch" and self._is_interrupted(state, control):
+            control.should_save = True  # in place of the save at the end of the broken epoch
+        return self._postpone(args, state, control)
+
+    def on_log(self, args: Args, state: State, control: Control, logs: Any, **kwargs: Any) -> Any:
+        return self._postpone(args, state, super().on_log(args, state, control, logs, **kwargs))
+
+    def on_evaluate(self, args: Args, state: State, control: Control, metrics: Any, **kwargs: Any) -> Any:
+        was_stopping = control.should_training_stop
+        control = super().on_evaluate(args, state, control, metrics, **kwargs)
+        self._progress.stopped_early |= control.should_training_stop and not was_stopping
+        return self._postpone(args, state, control)
+
+    def on_save(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        with self._engine.streams.preserved():  # a run that resumes from this save does not pass here
+            control = super().on_save(args, state, control, **kwargs)
+        self._saved()
+        return control
+
+    def on_epoch_end(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        if not self._progress.is_open:
+            return control
+        self._progress.is_open, is_interrupted = False, self._is_interrupted(state, control)
+        if not control.should_training_stop:
+            self.loader.end_epoch()
+            if self.updates_in_epoch and state.global_step % self.updates_in_epoch:
+                warn(
+                    f"An epoch ended before its {self.batches_in_epoch} batches, by should_epoch_stop or "
+                    "since the dataset's length is wrong. The Trainer counts epochs by steps, so it cannot "
+                    "resume exactly from any later checkpoint."
+                )
+        control = super().on_epoch_end(args, state, control, **kwargs)
+        _move(self._waiting, control, "should_save", "should_evaluate")
+        if is_interrupted:  # a run that never stopped has no end of an epoch here, so none may be saved
+            control.should_save = False
+            control.should_evaluate &= args.save_strategy != "best"
+        return control
+
+    def on_train_end(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
+        if self._just_in_time:
+            self._just_in_time.on_train_end(args, state, control)
+        return super().on_train_end(args, state, control, **kwargs)
+
+    def _is_finished(self, state: State) -> bool:
+        return self._progress.stopped_early or state.global_step >= state.max_steps
+
+    def _is_interrupted(self, state: State, control: Control) -> bool:
+        """Whether training stops in an epoch that a resume is to go on with."""
+        is_cut = control.should_training_stop and self.loader.epoch == self._epoch
+        return is_cut and not self._is_finished(state)
+
+    def _postpone(self, args: Args, state: State, control: Control) -> Control:
+        """Keep a save at an epoch's last step, or the evaluation that decides on one, for the epoch's end."""
+        requests = ("should_save", "should_evaluate") if args.save_strategy == "best" else ("should_save",)
+        if self._progress.is_open and not self.is_in_step and any(getattr(control, it) for it in requests):
+            is_running = self.loader.epoch == self._epoch
+            if is_running and (control.should_epoch_stop or is_epoch_used_up(self.loader)):
+                self.loader.end_epoch()
+            # The end of the last epoch would overwrite this save, or log a gradient norm that it lacks.
+            is_last = self._is_finished(state) and "epoch" in (args.save_strategy, args.logging_strategy)
+            if is_last or self.loader.epoch > self._epoch:
+                _move(control, self._waiting, *requests)
+        return control
+
+
+def _move(source: Control, target: Control, *requests: str) -> None:
+    for request in requests:
+        if getattr(source, request):
+            setattr(source, request, False)
+            setattr(target, request, True)

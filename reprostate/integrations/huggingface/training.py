@@ -1,0 +1,149 @@
+"""One call of `Trainer.train`: what it registers, loads and dumps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from ... import ranks
+from ...engine import Engine
+from ...errors import MismatchError
+from ...frameworks import (
+    KEY,
+    Roster,
+    dump_beside,
+    frozen_parameters,
+    has_snapshot_beside,
+    load_beside,
+    tensors_in_files,
+)
+from .checkpoints import begin_saving
+from .events import Events, Progress
+from .loaders import skip
+from .losses import LossSums
+from .support import add_optimizer
+
+# A dump replaces the first, and a kill may tear the others although the checkpoint is whole.
+_UNRELIABLE = (KEY, "rng_state")
+
+
+class Training:
+    def __init__(self, trainer: Trainer, engine: Engine, checkpoint: str | None) -> None:
+        self.trainer, self.engine, self.checkpoint = trainer, engine, checkpoint
+        self.roster = Roster.succeeding(engine)
+        self.progress = Progress(trainer.args.gradient_accumulation_steps)
+        self.losses = LossSums(torch.zeros((), device=trainer.args.device))
+        self.resumed_at = 0
+        self._frozen: list[torch.nn.Parameter] = []
+        self._folder: Path | None = None
+        self._stock = trainer.callback_handler
+        self.events = Events(self._stock, engine, self.progress, self._begin, self._saved)
+        trainer.callback_handler = self.events
+        # The run has had its first evaluation, and its callbacks are restored in place and in order.
+        is_exact = checkpoint is not None and has_snapshot_beside(checkpoint)
+        once = ("eval_on_start", "restore_callback_states_from_checkpoint") if is_exact else ()
+        self._options = {name: getattr(trainer.args, name) for name in once}
+        vars(trainer.args).update(dict.fromkeys(once, False))
+
+    def close(self) -> None:
+        if self.events.is_in_step:
+            self.engine.end_step(clean=False)
+        vars(self.trainer.args).update(self._options)
+        self.trainer.callback_handler = self.events.hand_back(self._stock)
+
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        """Around the writing of the model's files. The optimizer's follow."""
+        vars(self.trainer.args).update(self._options)  # they are saved too
+        begin_saving(folder)
+        yield
+        self.progress.is_save_unseen = any(
+            type(it).on_save is not TrainerCallback.on_save for it in self._callbacks()
+        )
+        # Any file but the model's is left from an earlier save of this step, and about to be overwritten.
+        files = tensors_in_files(folder, but=(*_UNRELIABLE, "optimizer", "scheduler"))
+        self._dump(folder, [files, self.trainer.optimizer.state_dict()])
+
+    def amend(self, logs: dict[str, Any]) -> None:
+        """Make the `Trainer`'s own rows cover the steps before a resume."""
+        trainer, step = self.trainer, self.trainer.state.global_step
+        if "train_loss" in logs and "train_runtime" in logs:
+            logs["train_loss"] = self.losses.mean(step)
+        elif (
+            {"loss", "learning_rate"} <= logs.keys()
+            and trainer.control.should_log
+            and not self.events.is_in_step
+        ):
+            sums = trainer.accelerator.gather(self.losses.window.reshape(1))
+            self.losses.close_window(logs, step, sums.mean().item(), self.resumed_at)
+
+    def _dump(self, folder: Path, held: object) -> None:
+        dump_beside(folder, held, supplied=[it for it in self._frozen if not it.requires_grad])
+        self._folder = folder
+
+    def _saved(self) -> None:
+        """A callback that has seen the save may have changed its own state."""
+        was_unseen, self.progress.is_save_unseen = self.progress.is_save_unseen, False
+        if was_unseen and self._folder:
+            is_kept = ranks.team("state").broadcast(has_snapshot_beside(self._folder))  # not moved away
+            if is_kept:
+                self._dump(self._folder, tensors_in_files(self._folder, but=_UNRELIABLE))
+
+    def _callbacks(self) -> list[TrainerCallback]:
+        """All but those of transformers that only report."""
+        return [
+            it
+            for it in self.events.callbacks
+            if isinstance(it, ExportableState) or type(it).__module__.partition(".")[0] != "transformers"
+        ]
+
+    def _begin(self) -> bool:
+        trainer, roster = self.trainer, self.roster
+        roster.add("model", trainer.model_wrapped)
+        add_optimizer(roster, trainer.optimizer, trainer.accelerator.scaler)
+        roster.add("scheduler", trainer.lr_scheduler)
+        roster.add("progress", self.progress)
+        roster.add("losses", self.losses)
+        for callback in self._callbacks():
+            roster.add(type(callback).__name__, vars(callback))
+        self._frozen, self.resumed_at = frozen_parameters(trainer.model), trainer.state.global_step
+        is_loaded = self.checkpoint is not None and self._load(self.checkpoint)
+        self.engine.clock.torn = None  # whatever an earlier training left half done is this one's set-up
+        self.engine.registry.settle()  # what `on_epoch_begin` changes is training already
+        self.engine.clock.go_on()
+        return is_loaded
+
+    def _load(self, checkpoint: str) -> bool:
+        accumulation = self.progress.accumulation
+        try:
+            if not load_beside(checkpoint):
+                self._take_over(self.resumed_at)
+                return False
+            self._folder = Path(checkpoint)
+            if self.progress.accumulation != accumulation:
+                raise MismatchError(
+                    f"{checkpoint!r} was saved with gradient_accumulation_steps="
+                    f"{self.progress.accumulation}, not {accumulation}."
+                )
+        except MismatchError as error:
+            raise MismatchError(
+                f"{_without_advice(error)}\nTo go on from the Trainer's own files, not exactly, remove the "
+                f"folder {KEY!r} from the checkpoint."
+            ) from None
+        return True
+
+    def _take_over(self, step: int) -> None:
+        """From a checkpoint that has no snapshot."""
+        self.engine.state.steps_done = self.losses.logged_at = self.losses.since = step
+        epoch, update = divmod(step, self.events.updates_in_epoch or step + 1)
+        self.events.loader.epoch = epoch
+        skip(self.events.loader, update * self.progress.accumulation)
+
+
+def _without_advice(error: Exception) -> str:
+    """The core's advice names arguments of `state.load`, which this script never calls."""
+    return "\n".join(line for line in str(error).splitlines() if "state.load(" not in line)

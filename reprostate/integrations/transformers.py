@@ -1,0 +1,148 @@
+"""Exact resumes for transformers: use this `Trainer`, or put `ExactMixin` in front of another."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from transformers.trainer_utils import TrainOutput, has_length
+
+from ..data import DataLoader
+from ..engine import Engine
+from ..errors import UsageError
+from ..frameworks import require_engine, require_loader
+from ..observers import observers
+from ..snapshot import PathLike
+from .huggingface.checkpoints import chosen
+from .huggingface.loaders import for_evaluation, for_training
+from .huggingface.support import refuse, require_supported
+from .huggingface.training import Training
+
+__all__ = ["ExactMixin", "Seq2SeqTrainer", "Trainer"]
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+
+class ExactMixin(_Base):
+    """Makes a subclass of transformers' `Trainer` resume exactly. It must come first among the bases.
+
+    ```py
+    class ExactTrainer(ExactMixin, MyTrainer):
+        pass
+    ```
+    """
+
+    _training: Training | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(ExactMixin)]:
+            raise UsageError(f"ExactMixin has no effect there. Write class {cls.__name__}(ExactMixin, ...).")
+
+    def train(
+        self,
+        resume_from_checkpoint: PathLike | bool | None = None,
+        trial: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> TrainOutput:
+        """With `resume_from_checkpoint=True`, go on from the newest whole checkpoint, if there is one."""
+        engine, options = _engine(), self.args
+        require_supported(self.accelerator, engine)
+        refuse(
+            {
+                "FSDP": options.fsdp,
+                "hyperparameter_search": trial is not None,
+                "auto_find_batch_size": options.auto_find_batch_size,
+                "ignore_data_skip": options.ignore_data_skip,
+                "save_only_model": options.save_only_model and options.save_strategy != "no",
+            }
+        )
+        for observer in observers():
+            observer.before_writing(options.output_dir, "saves its checkpoints in")
+        checkpoint = chosen(resume_from_checkpoint, options.output_dir)
+        self._training = Training(self, engine, checkpoint)
+        try:
+            output = super().train(checkpoint, trial, *args, **kwargs)
+        finally:
+            self._training.close()
+            self._training = None
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        stock, options = super().get_train_dataloader(), self.args
+        if isinstance(stock, DataLoader) or not isinstance(stock, torch.utils.data.DataLoader):
+            return require_loader(stock, "What get_train_dataloader returns")
+        seed = f"{_engine().clock.seed} {options.seed if options.data_seed is None else options.data_seed}"
+        return DataLoader(**for_training(stock), seed=seed)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """The first to see the loader, even one from a subclass, and before its length is taken."""
+        if not (training := self._training):
+            return super().set_initial_training_values(args, dataloader)
+        events = training.events
+        events.loader = training.roster.add("train", require_loader(dataloader, "The training loader"))
+        values = super().set_initial_training_values(args, dataloader)
+        _, updates, _, _, _, batches, _ = values
+        events.batches_in_epoch, events.updates_in_epoch = (
+            batches,
+            updates if has_length(dataloader) else None,
+        )
+        return values
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # it is in place
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        if self._training:
+            epoch_iterator = iter(self._training.events.take(epoch_iterator, num_batches))
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self._training:
+            self._training.losses.add(loss, self.state.global_step, self.args.logging_nan_inf_filter)
+        return loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.amend(logs)
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint begins here. `on_save` would be too late: older ones are deleted before it."""
+        folder = Path(output_dir or "")
+        if self._training and _internal_call and folder.name == f"checkpoint-{self.state.global_step}":
+            with self._training.saving(folder):
+                return super().save_model(output_dir, _internal_call)
+        return super().save_model(output_dir, _internal_call)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return for_evaluation(super().get_eval_dataloader(*args, **kwargs))
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return for_evaluation(super().get_test_dataloader(*args, **kwargs))
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with _engine().clock.isolated("evaluate", per_rank=True):
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with _engine().clock.isolated("predict", per_rank=True):
+            return super().predict(*args, **kwargs)
+
+
+class Trainer(ExactMixin, transformers.Trainer):
+    """transformers' `Trainer`, with `ExactMixin`."""
+
+
+class Seq2SeqTrainer(ExactMixin, transformers.Seq2SeqTrainer):
+    """transformers' `Seq2SeqTrainer`, with `ExactMixin`."""
+
+
+def _engine() -> Engine:
+    return require_engine("before the model is built")

@@ -9,6 +9,8 @@ nav:
   - snapshots.md
   - runs.md
   - audit.md
+  - changes.md
+  - sweeps.md
   - run-directory.md
   - metrics.md
   - experiments.md

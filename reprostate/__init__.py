@@ -41,6 +41,7 @@ __all__ = [
     "UnsupportedStateError",
     "UsageError",
     "WrongKeyError",
+    "batch_places",
     "is_snapshot",
     "random_split",
     "recorded_seed",
@@ -60,6 +61,7 @@ _HOMES = {
         "KeepLog",
         "Run",
         "Trainable",
+        "batch_places",
         "recorded_seed",
     ],
     "snapshot": ["Snapshot", "is_snapshot"],
@@ -70,7 +72,17 @@ if TYPE_CHECKING:
     from .capture import register_adapter
     from .data import DataLoader, random_split
     from .ema import EMA
-    from .run import EarlyStopping, Experiment, KeepBest, KeepLast, KeepLog, Run, Trainable, recorded_seed
+    from .run import (
+        EarlyStopping,
+        Experiment,
+        KeepBest,
+        KeepLast,
+        KeepLog,
+        Run,
+        Trainable,
+        batch_places,
+        recorded_seed,
+    )
     from .snapshot import Snapshot, is_snapshot
     from .state import State
 else:

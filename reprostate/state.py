@@ -300,7 +300,7 @@ class State(live.Facade):
         Under `torch.distributed` all ranks must call it.
 
         Args:
-            path: A directory or an fsspec URL.
+            path: A directory or an fsspec URL. A run directory stands for its newest snapshot.
             key: The key that it was dumped with.
             only: Restore just the objects of these names, and no stream, counter or `info`.
             reshard: Accept a snapshot from another number of ranks. The run is no longer bit-identical.

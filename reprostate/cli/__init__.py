@@ -12,5 +12,13 @@ def main() -> None:
     """Prove that a training script resumes exactly, and look into its snapshots."""
 
 
-for command in (verify.verify, commands.inspect, commands.check, commands.diff, commands.export):
+for command in (
+    verify.verify,
+    commands.inspect,
+    commands.check,
+    commands.diff,
+    commands.export,
+    commands.rewind,
+    commands.reopen,
+):
     main.add_command(command)

@@ -1,4 +1,4 @@
-"""The arguments of `inspect`, `check`, `diff` and `export`, and how each of them ends."""
+"""The arguments of the commands on snapshots and runs, and how each of them ends."""
 
 import functools
 import os
@@ -107,4 +107,32 @@ def export(path: str, name: str, file: str, rank: int, keys: Keys) -> int:
     from .exporting import export_object
 
     export_object(path, name, file, rank, keys)
+    return 0
+
+
+@_command
+@click.argument("path")
+@click.option("--step", type=int, metavar="N", help="Go back to the newest snapshot at or before this step.")
+def rewind(path: str, step: int | None, keys: Keys) -> int:
+    """Take a run back to an older snapshot.
+
+    PATH is one of a run's snapshots, or with --step the run directory or its mirror. The later
+    snapshots and metrics are set aside, and nothing is deleted.
+    """
+    from .rewinding import rewind_run
+
+    rewind_run(path, step, keys)
+    return 0
+
+
+@_command
+@click.argument("path")
+def reopen(path: str, keys: Keys) -> int:
+    """Let a stopped run go on.
+
+    PATH is the directory, or the mirror, of a run that run.stop() or early stopping has ended.
+    """
+    from .rewinding import reopen_run
+
+    reopen_run(path, keys)
     return 0

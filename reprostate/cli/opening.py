@@ -12,7 +12,7 @@ from ..frameworks import is_checkpoint, open_carried
 from ..run import is_run, newest_snapshot
 from ..run.directory.layout import LATEST
 from ..run.directory.links import broken_link
-from ..snapshot import Reader, Stored, is_encrypted, is_snapshot, normalise, open_snapshot
+from ..snapshot import Reader, Stored, is_committed, is_encrypted, normalise, open_snapshot
 from .keys import VARIABLE, Keys
 from .text import say
 
@@ -35,7 +35,7 @@ class GivenPath(NamedTuple):
 
 def locate(given: str) -> GivenPath:
     path = normalise(given)
-    found = is_checkpoint(path) or is_snapshot(path)
+    found = is_checkpoint(path) or is_committed(path)
     if (run := is_run(path)) or found:
         return GivenPath(path, run, found)
     raise SnapshotNotFoundError(

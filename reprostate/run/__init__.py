@@ -8,7 +8,10 @@ A new tracker is a class in `reprostate.integrations`, with the methods of `trac
 """
 
 from .arguments.retention import EarlyStopping, KeepBest, KeepLast, KeepLog
+from .directory.forks import read_parent
 from .directory.layout import RunSnapshot, is_run, list_snapshots, newest_snapshot, read_config, read_starts
+from .directory.places import batch_places
+from .directory.rewinds import read_rewinds
 from .directory.seed import recorded_seed
 from .experiment import Experiment
 from .run import Run
@@ -26,10 +29,13 @@ __all__ = [
     "RunSnapshot",
     "Tracker",
     "Trainable",
+    "batch_places",
     "is_run",
     "list_snapshots",
     "newest_snapshot",
     "read_config",
+    "read_parent",
+    "read_rewinds",
     "read_starts",
     "recorded_seed",
 ]

@@ -1,7 +1,8 @@
 """What every part of a run works with, and the one value that says how far the run has come."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ..engine import Engine
@@ -42,6 +43,12 @@ class RunContext(NamedTuple):
     def progress(self) -> Progress:
         clock = self.engine.clock
         return Progress(clock.steps_done, clock.intervals_done, clock.lead_in)
+
+    def say(self, text: str) -> None:
+        """Tell whoever watches the run, once for all ranks."""
+        if self.team.rank == 0:
+            with suppress(OSError):  # after SIGHUP the terminal is gone
+                print(f"reprostate: {text}", file=sys.stderr)
 
     @contextmanager
     def housekeeping(self) -> Iterator[None]:

@@ -138,7 +138,8 @@ class Experiment(ABC):
         if seed is None:
             if self._directory is None:
                 raise UsageError("An Experiment with no directory cannot record a seed. Pass seed=.")
-            seed = recorded_seed(self._directory, mirror=self._options.get("mirror"))
+            places = {name: self._options.get(name) for name in ("mirror", "parent", "key")}
+            seed = recorded_seed(self._directory, **places)
         Experiment._made = weakref.ref(State(seed))
         return State()
 

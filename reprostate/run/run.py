@@ -40,6 +40,7 @@ class Run:
         directory: A local folder that all ranks see. With None, a temporary one that is removed on exit.
         config: A dict, a Namespace, a dataclass or a module. A resume with another one raises.
         allow_changes: The keys of the config that a resume may change; `"a.b"` for a nested one.
+        parent: A snapshot, or a run for its newest, from which a new run starts as a fork.
         every_steps: Dump whenever `steps_done` is a multiple of this.
         every_seconds: Dump when the last dump is this old.
         time_limit: The seconds that this start may last. The run dumps and exits with status 75 when
@@ -69,6 +70,7 @@ class Run:
         *,
         config: object = None,
         allow_changes: Collection[str] = (),
+        parent: PathLike | None = None,
         every_steps: int | None = None,
         every_seconds: float | None = None,
         time_limit: float | None = None,
@@ -208,7 +210,10 @@ class Run:
             start.boundary.cross(Crossing.OUTSIDE_LOOP)
 
     def stop(self) -> None:
-        """End the run for good when this step ends: it is dumped, and no later start takes another step."""
+        """End the run when this step ends: it is dumped, and no later start takes another step.
+
+        The command `reprostate reopen` undoes that.
+        """
         self._open().requests.stop = True
 
     def save_result(self, name: str, value: Any) -> Path:

@@ -1,9 +1,8 @@
 """One start of a run, from taking the directory to letting it go."""
 
 import os
-import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from .. import live, ranks
@@ -12,16 +11,20 @@ from ..observers import subscribed
 from .arguments.options import RunOptions
 from .audit import Auditor
 from .context import RunContext
+from .directory import forks, rewinds
 from .directory.history import History
 from .directory.layout import ABORT, Notes
 from .directory.lock import fence, hold
 from .directory.metrics import Metrics
 from .directory.mirror import Mirror
+from .directory.places import PlaceRecorder
 from .directory.record import StartRecord
 from .loop.boundary import Boundary, Crossing
 from .loop.passes import Loop
 from .loop.requests import Requests
+from .loop.rewinder import Rewinder
 from .loop.saver import Saver
+from .resumer import Resumer
 from .trackers import RunInfo, Trackers
 
 
@@ -37,20 +40,24 @@ class Start:
                 engine.clock.require_outside("load")
                 directory = held.enter_context(hold(options.directory)) if team.rank == 0 else ""
                 self._mirror = Mirror(directory, options.mirror) if directory and options.mirror else None
-                if self._mirror:
-                    self._mirror.fetch_record()
-                self._record = StartRecord(directory, options) if directory else None
+                self._record = self._prepare(directory, options) if directory else None
             context = self.context = RunContext(engine, team, options, team.broadcast(directory))
             self.history = History(context, self._mirror, self._record)
-            notes = self.history.resume()
-            self.resumed = notes is not None
+            resumer = Resumer(context, self.history, self._record)
+            notes, self.resumed = resumer.notes, resumer.notes is not None
             self.metrics = Metrics(directory, trackers.log, fence(directory)) if directory else None
             self.saver = Saver(context, self.history, self.metrics, notes, began)
-            auditor = Auditor(context, notes, False, self._record.note if self._record else lambda **_: None)
+            report = self._record.note if self._record else lambda **_: None
+            auditor = Auditor(context, notes, bool(team.maximum([bool(resumer.changes)])[0]), report)
             held.enter_context(subscribed(auditor))
             held.callback(auditor.close)
             self.boundary = Boundary(context, self.requests, self.saver, self.metrics, auditor)
             self.loop = Loop(context, self.boundary)
+            rewinder = Rewinder(context, self.history, self.metrics, self.saver, self.boundary)
+            held.enter_context(subscribed(rewinder))
+            self._places = PlaceRecorder(context)
+            if directory:
+                held.enter_context(subscribed(self._places))
             with context.housekeeping():
                 self._begin(notes or Notes())
             self._held = held.pop_all()
@@ -74,10 +81,21 @@ class Start:
                 with (self.context.team if agreed else ranks.Team()).together():
                     self._wind_up(None if agreed else error)
 
+    def _prepare(self, directory: str, options: RunOptions) -> StartRecord:
+        """Bring the directory to where the run stands, or to where its parent did."""
+        forks.undo_unconfirmed(directory)
+        rewinds.catch_up(directory)
+        if self._mirror:
+            self._mirror.fetch_record()
+        record = StartRecord(directory, options)
+        forks.fork(directory, options)
+        return record
+
     def _begin(self, notes: Notes) -> None:
         context, step = self.context, self.context.progress.step
         if self._record and self.metrics:
             id = self._record.begin(context.engine, step, self.resumed)
+            forks.confirm(context.directory)
             self.metrics.rewind(notes.metrics or {}, step)
             if self._mirror:
                 self._mirror.send_record()  # one that cannot be written to is refused now, not hours on
@@ -100,6 +118,7 @@ class Start:
             ended = self._ending(error)
             if self._record and self.metrics:
                 self.metrics.flush(step)
+                self._places.flush()
                 self.metrics.flush(None, forward=ended in ("finished", "stopped"))  # or it may yet grow
                 self._trackers.finish(ended)
                 self._record.end(ended, error, step, self.saver.elapsed)
@@ -111,12 +130,9 @@ class Start:
             if error is None:
                 raise
             warn(str(failure), RuntimeWarning)
-        if self._record and (self.boundary.status or ended == "aborted"):
+        if self.boundary.status or ended == "aborted":
             again = f"Remove {ABORT} and run" if ended == "aborted" else "Run"
-            with suppress(OSError):  # after SIGHUP the terminal is gone
-                print(
-                    f"reprostate: {ended} at step {step}. {again} the same command to go on.", file=sys.stderr
-                )
+            self.context.say(f"{ended} at step {step}. {again} the same command to go on.")
 
     def _ending(self, error: BaseException | None) -> str:
         if isinstance(error, KeyboardInterrupt):

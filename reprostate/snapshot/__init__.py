@@ -5,9 +5,10 @@ Other packages use `tree` and the names below.
 """
 
 from .encoding.digest import digest
-from .files.commit import delete_snapshot, is_snapshot
+from .files.commit import delete_snapshot, is_committed
 from .files.copying import copy_snapshot
 from .files.crypto import Secret, checked_secret
+from .files.series import is_snapshot, meant_by, newest_number, numbers_in
 from .reading.catalog import stored_in
 from .reading.opening import is_encrypted, open_snapshot
 from .reading.reader import Listing, Reader
@@ -41,6 +42,7 @@ __all__ = [
     "delete_snapshot",
     "digest",
     "file_system",
+    "is_committed",
     "is_encrypted",
     "is_ours",
     "is_reserved",
@@ -48,7 +50,10 @@ __all__ = [
     "is_url",
     "locked",
     "may_draw",
+    "meant_by",
+    "newest_number",
     "normalise",
+    "numbers_in",
     "open_snapshot",
     "storage_errors",
     "store_at",

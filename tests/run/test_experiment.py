@@ -129,9 +129,10 @@ def test_logged_steps_go_on_from_intervals_that_took_no_step(tmp_path):
 
         def execute(self):
             if self.state.intervals_done < 3:
-                return self.log(interval=self.state.intervals_done)
-            with self.state.step():
                 self.log(interval=self.state.intervals_done)
+            else:
+                with self.state.step():
+                    self.log(interval=self.state.intervals_done)
 
     for until in (2, 4, 7):
         Warmed(tmp_path, {"seed": 1, "until": until}, every_steps=2).run()

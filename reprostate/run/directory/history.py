@@ -1,12 +1,16 @@
 """A run's snapshots over time. Every rank knows them all, and rank 0 alone touches links and old ones."""
 
 import os
+from collections.abc import Callable
 
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
+from ...observers import Load
 from ...snapshot import copy_snapshot, is_snapshot, storage_errors
 from ..arguments.retention import kept_by, ranked
 from ..context import RunContext
+from . import rewinds
 from .layout import (
+    ASIDE,
     BEST,
     LATEST,
     Notes,
@@ -18,7 +22,7 @@ from .layout import (
 )
 from .links import broken_link, point
 from .mirror import Mirror
-from .record import StartRecord
+from .record import StartRecord, now
 from .tidying import Chores, remove_snapshot, set_aside
 
 
@@ -40,7 +44,7 @@ class History:
         order = ranked(self._scores(), self._options.mode) if self._options.mode else []
         return self.entries[order[0]] if order else None
 
-    def resume(self) -> Notes | None:
+    def resume(self, load_from: Callable[[RunSnapshot], Load]) -> Notes | None:
         """Load the newest whole snapshot and return its notes, or None if there never was one."""
         with self._team.together():
             found = self._find() if self._team.rank == 0 else []
@@ -55,7 +59,7 @@ class History:
                         copy_snapshot(entry.path, local)
                     elif self._team.rank == 0:
                         is_snapshot(local)  # raises with the cause, if it is out of reach
-                load = self._engine.load(local, key=self._options.key, reshard=self._options.reshard)
+                load = load_from(entry._replace(path=local))
             except CorruptSnapshotError as error:
                 failures.append(str(error))
                 continue
@@ -104,6 +108,20 @@ class History:
                 self.update_mirror()
             except StorageError as error:
                 warn(f"{error}\nThe run goes on, and tries again with its next snapshot.", RuntimeWarning)
+
+    def set_aside_after(self, number: int, step: int) -> str | None:
+        """Training goes back to this step. Rank 0 returns the folder that has what came later."""
+        aside = None
+        if self._record:
+            # The mirror comes first: an update would prune what it had missed.
+            roots = [self._mirror.url, self.directory] if self._mirror else [self.directory]
+            self._record.note_first_snapshot(number + 1)
+            aside = f"{self.directory}/{ASIDE}/{rewinds.go_back(rewinds.Rewind(number, step, now()), *roots)}"
+        for later in [it for it in self.entries if it > number]:
+            del self.entries[later]
+            if self._mirror:
+                self._mirror.forget(later)
+        return aside
 
     def update_mirror(self, whole: bool = False) -> None:
         if self._mirror:

@@ -3,16 +3,17 @@
 import contextlib
 import json
 import os
-import re
 from typing import Any, NamedTuple
 
 from ...errors import CorruptSnapshotError, ReprostateError, SnapshotNotFoundError, StorageError, warn
 from ...snapshot import (
     PathLike,
     Secret,
-    is_snapshot,
+    is_committed,
     is_url,
+    newest_number,
     normalise,
+    numbers_in,
     open_snapshot,
     storage_errors,
     store_at,
@@ -20,11 +21,15 @@ from ...snapshot import (
 from ..arguments.retention import Patience
 
 ABORT = "abort.txt"
+ASIDE = "aside"
 BEST = "best"
 CONFIG = "config.json"
 DAMAGED = "damaged"
 LABEL = "run.json"  # in a snapshot's folder
 LOCK = "run.lock"
+PARENT = "parent.json"
+PLACES = "places.jsonl"
+REWINDS = "rewinds"
 SEED = "seed.json"
 SNAPSHOTS = "snapshot"
 LATEST = f"{SNAPSHOTS}/latest"
@@ -88,12 +93,6 @@ def newest_snapshot(path: PathLike) -> str:
     return snapshot_path(path, number)
 
 
-def newest_number(path: str) -> int:
-    """Of the committed snapshots, or -1."""
-    numbers = reversed(snapshot_numbers(path))
-    return next((number for number in numbers if is_snapshot(snapshot_path(path, number))), -1)
-
-
 def read_config(path: PathLike) -> dict[str, Any] | None:
     """The config of the first start, or None if there is no `config.json`."""
     return read_json(normalise(path), CONFIG)
@@ -118,11 +117,11 @@ def snapshot_path(path: str, number: int) -> str:
 
 def snapshot_numbers(path: str) -> list[int]:
     """The numbered folders, committed or not."""
-    return _numbers(f"{path}/{SNAPSHOTS}", "")
+    return numbers_in(f"{path}/{SNAPSHOTS}")
 
 
 def start_numbers(path: str) -> list[int]:
-    return _numbers(f"{path}/{STARTS}", ".json")
+    return numbers_in(f"{path}/{STARTS}", ".json")
 
 
 def read_json(folder: str, name: str) -> dict[str, Any] | None:
@@ -159,13 +158,6 @@ def write_bytes(folder: str, name: str, data: bytes) -> None:
         store.sync()
 
 
-def _numbers(folder: str, suffix: str) -> list[int]:
-    pattern = re.compile(rf"(0|[1-9][0-9]*){re.escape(suffix)}")
-    with storage_errors("look at", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(int(match[1]) for match in map(pattern.fullmatch, store_at(folder).names()) if match)
-    return []
-
-
 def _read_label(folder: str) -> tuple[int | None, float | None, bool] | None:
     if (label := read_json(folder, LABEL)) is None:
         return None
@@ -184,7 +176,7 @@ def _entry(number: int, folder: str, key: Secret | None) -> RunSnapshot | None:
     """The label needs no key and may be newer than the header, but a kill can come before it is written."""
     if is_out_of_reach(folder):  # only a run that needs this one has to fail
         return RunSnapshot(number, folder, None, None)
-    if not is_snapshot(folder):
+    if not is_committed(folder):
         return None
     try:
         if label := _read_label(folder):

@@ -92,6 +92,12 @@ class Metrics:
             if size < marked:
                 warn(f"{path!r} has lost rows or values that the snapshot counts on.", RuntimeWarning)
 
+    def drop_from(self, step: int) -> None:
+        """`rewind`, for a moment that has no mark. All rows must have been written."""
+        for stream in list(self._sizes):
+            with storage_errors("rewind", self._path(stream)), contextlib.suppress(FileNotFoundError):
+                self._sizes[stream] = rewrite(self._path(stream), step)
+
     def since(self, step: int) -> list[Row]:
         """The written rows from this step on. The time taken grows with them, not with the files."""
         rows: dict[int, dict[str, dict[str, Any]]] = {}

@@ -11,20 +11,22 @@ from ...snapshot import (
     copy_snapshot,
     is_ours,
     is_url,
+    newest_number,
     storage_errors,
     store_at,
 )
 from .layout import (
     ABORT,
+    ASIDE,
     BEST,
     DAMAGED,
     LOCK,
+    REWINDS,
     SNAPSHOTS,
     TRAILS,
     RunSnapshot,
     is_out_of_reach,
     list_snapshots,
-    newest_number,
     read_starts,
     snapshot_numbers,
     snapshot_path,
@@ -32,11 +34,12 @@ from .layout import (
     write_label,
 )
 from .pieces import GrowingCopy
+from .rewinds import catch_up
 from .rows import stream_of
 from .tidying import Chores, remove_snapshot
 
-# Snapshots and trails reach the mirror in their own ways.
-_LOCAL_ONLY = (ABORT, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, SNAPSHOTS, TRAILS)
+# Snapshots, rewinds and trails reach the mirror in their own ways.
+_LOCAL_ONLY = (ABORT, ASIDE, BEST, f"{BEST}.ATOMIC", DAMAGED, DUMP_LOCK, LOCK, REWINDS, SNAPSHOTS, TRAILS)
 _ANY_SIZE = 1 << 62
 
 
@@ -61,6 +64,7 @@ class Mirror:
                 f"The mirror {self.url!r} holds another run than {self._directory!r}: they began "
                 f"at {there[0].get('began')} and at {here[0].get('began')}. Name another mirror or directory."
             )
+        catch_up(self.url, self._directory)
         self._is_ahead = (newest_number(self.url), len(there)) > (newest_number(self._directory), len(here))
         if self._is_ahead:
             with storage_errors("fetch the run from", self.url):

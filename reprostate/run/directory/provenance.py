@@ -60,7 +60,7 @@ def describe(engine: Engine, variables: Collection[str]) -> dict[str, Any]:
             "cuda": torch.version.cuda,
         },
         "variables": {
-            name: _URL_LOGIN.sub(f"{HIDDEN}@", value)
+            name: without_login(value)
             for name, value in sorted(os.environ.items())
             if any(fnmatch.fnmatchcase(name, it) for it in (*VARIABLES, *variables))
             and not _SECRET_NAME.search(name)
@@ -112,6 +112,10 @@ def verify_command(options: RunOptions) -> str:
     return f"{command} {{dir}}\nonce the script takes its run directory from that last argument."
 
 
+def without_login(text: str) -> str:
+    return _URL_LOGIN.sub(f"{HIDDEN}@", text)
+
+
 def _script_folder() -> Path:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     return Path(script).resolve().parent if script and "-packages" not in script else Path.cwd()
@@ -136,7 +140,7 @@ def _command() -> list[str]:
             word = HIDDEN
         elif equals and _SECRET_OPTION.fullmatch(name):
             word = f"{name}={HIDDEN}"
-        words.append(_URL_LOGIN.sub(f"{HIDDEN}@", word))
+        words.append(without_login(word))
     return words
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from ...engine import Engine
 from ...errors import UsageError, warn
 from ...snapshot import is_ours, store_at
-from ..arguments.config import check_config, differences
+from ..arguments.config import check_config
 from ..arguments.options import RunOptions
 from . import provenance
 from .layout import CONFIG, DAMAGED, STARTS, read_config, read_start, start_numbers, write_bytes, write_json
 from .metrics import set_metrics_aside
 from .rows import streams_in
+from .settings import changes_from
 
 
 class StartRecord:
@@ -57,16 +58,15 @@ class StartRecord:
         if self._options.archive_source:
             source = provenance.source_archive(self._directory)
             write_bytes(f"{self._directory}/{STARTS}", f"{self._number}.tar.gz", source)
-        changes = differences(self._saved or self.config, self.config)
         self.note(
             id=self._options.id or self._last.get("id") or secrets.token_hex(16),
-            began=_now(),
+            began=now(),
             stopped=None,
             ended=None,
             first_step=step,
             last_step=None,
             has_snapshot=resumed,
-            config_changes={key: new for key, _, new in changes},
+            config_changes=changes_from(self.config if self._saved is None else self._saved, self.config),
             git=git,
             **self._hide(provenance.describe(engine, self._options.variables)),
         )
@@ -76,9 +76,13 @@ class StartRecord:
         if not self._start["has_snapshot"]:
             self.note(has_snapshot=True)
 
+    def note_first_snapshot(self, number: int) -> None:
+        """From this number on, the snapshots are this start's."""
+        self.note(first_snapshot=min(number, self._start.get("first_snapshot", number)))
+
     def end(self, ended: str, error: BaseException | None, step: int, elapsed: float) -> None:
         failure = {"error": f"{type(error).__name__}: {error}"[:2000]} if ended == "failed" else {}
-        self.note(stopped=_now(), ended=ended, last_step=step, elapsed=elapsed, **failure)
+        self.note(stopped=now(), ended=ended, last_step=step, elapsed=elapsed, **failure)
 
     def note(self, **facts: Any) -> None:
         """Those from before `begin` are written with it."""
@@ -100,5 +104,5 @@ class StartRecord:
         return value
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat()

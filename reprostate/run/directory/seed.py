@@ -3,14 +3,21 @@
 import secrets
 
 from ... import ranks
-from ...errors import CorruptSnapshotError
+from ...errors import CorruptSnapshotError, UsageError
 from ...observers import observers
-from ...snapshot import PathLike, normalise, storage_errors, store_at
+from ...snapshot import PathLike, Secret, normalise, open_snapshot, storage_errors, store_at
 from ..arguments.options import local_directory
+from .forks import snapshot_of
 from .layout import SEED, read_json, write_json
 
 
-def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int:
+def recorded_seed(
+    directory: PathLike,
+    *,
+    mirror: PathLike | None = None,
+    parent: PathLike | None = None,
+    key: Secret | None = None,
+) -> int:
     """A seed that is drawn once, kept in the run directory, and the same ever after.
 
     Under `torch.distributed` all ranks must call it.
@@ -18,6 +25,8 @@ def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int
     Args:
         directory: The run directory. It is created if need be.
         mirror: The run's mirror, if it has one: a new machine finds the seed there.
+        parent: The run's parent, if it is a fork: its seed is kept, in place of a new one.
+        key: The parent's, if it is encrypted.
     """
     team, seed = ranks.team("run"), None
     with team.together():
@@ -29,11 +38,19 @@ def recorded_seed(directory: PathLike, *, mirror: PathLike | None = None) -> int
                 with store.lock():
                     if (record := read_json(path, SEED)) is None:
                         record = read_json(normalise(mirror), SEED) if mirror else None
-                        record = record or {"seed": _draw_seed()}
+                        record = record or {"seed": _parents_seed(parent, key) if parent else _draw_seed()}
                         write_json(path, SEED, record)
             if type(seed := record.get("seed")) is not int:
                 raise CorruptSnapshotError(f"'{path}/{SEED}' has no whole number as its \"seed\". Mend it.")
     return int(team.broadcast(seed))
+
+
+def _parents_seed(parent: PathLike, key: Secret | None) -> int:
+    with open_snapshot(snapshot_of(parent), key=key) as reader:
+        seed = reader.header["seed"]
+    if not isinstance(seed, int):
+        raise UsageError(f"The parent's seed was chosen, not drawn. Give the fork the same one: {seed!r}.")
+    return seed
 
 
 def _draw_seed() -> int:

@@ -89,6 +89,11 @@ class Boundary:
             self._metrics.tick(self.logged_step)
         return bool(vote.last)
 
+    def go_back(self, needs_a_dump: bool) -> None:
+        """Training goes on from an earlier step."""
+        self._reached = self._context.progress
+        self._requests.save |= needs_a_dump
+
     def catch_up(self) -> None:
         """Act on what the script did since the last crossing, before it is told where the run stands.
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 
 from ..arguments.retention import patience_after
 from ..context import RunContext
@@ -28,6 +29,7 @@ class Saver:
         self.dumped = context.progress
         self.stopped = bool(history.newest and history.newest.stopped)
         self.iterates = False
+        self.before_dump: Callable[[], None] = lambda: None
 
     @property
     def elapsed(self) -> float:
@@ -43,7 +45,13 @@ class Saver:
             self._patience = patience_after(rule, score, *self._patience)
         return rule is not None and self._patience[1] >= rule.patience
 
+    def go_back(self, notes: Notes | None) -> None:
+        """An older snapshot has been loaded. It has notes if it is one of the run's."""
+        self._has_snapshot, self.dumped = notes is not None, self._context.progress
+        self._patience = notes.patience if notes else self._patience
+
     def dump(self, score: float | None) -> None:
+        self.before_dump()
         engine, team, progress = self._context.engine, self._context.team, self._context.progress
         with team.together():
             engine.wait()

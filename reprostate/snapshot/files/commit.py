@@ -102,12 +102,8 @@ def transaction(store: Store) -> Iterator[Transaction]:
             current.sweep()
 
 
-def is_snapshot(path: PathLike) -> bool:
-    """Whether a dump was ever committed at `path`, a directory or a URL.
-
-    A damaged snapshot counts, so that `load` raises and no run starts over unawares. For the same reason
-    a place that cannot be looked at raises `StorageError`.
-    """
+def is_committed(path: PathLike) -> bool:
+    """Whether a dump was ever committed at this very path, even one that is damaged now."""
     store = store_at(path)
     with storage_errors("look at", store.path):
         if os.path.islink(store.path) and not os.path.exists(store.path):

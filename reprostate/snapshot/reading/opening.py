@@ -11,8 +11,9 @@ from ..encoding.blobs import DataFile
 from ..files.commit import replaced
 from ..files.crypto import MasterKey, Secret, checked_secret
 from ..files.manifest import Manifest, Share, check_key_use
+from ..files.series import meant_by
 from ..storage.names import MANIFEST
-from ..storage.store import PathLike, Store, storage_errors, store_at
+from ..storage.store import PathLike, Store, normalise, storage_errors, store_at
 from ..writing.layout import KnownFile
 from ..writing.writer import Writer
 from .catalog import Catalog
@@ -44,7 +45,8 @@ def open_snapshot(
 
 def open_reader(path: PathLike, secret: Secret | None, writer: Writer | None, team: Team) -> Reader:
     with team.together():
-        store, secret = store_at(path), checked_secret(secret)
+        path, secret = meant_by(path) if team.rank == 0 else normalise(path), checked_secret(secret)
+    store = store_at(team.broadcast(path))
     derive = functools.cache(writer.key_for if writer else MasterKey.derive)
     for _ in range(_ATTEMPTS):
         # Rank 0 alone reads the manifest, whose size grows with the ranks, and hands each its share.

@@ -24,7 +24,7 @@ class Snapshot:
     raises `StorageError`, never a mixture.
 
     Args:
-        path: What was given to `dump`.
+        path: What was given to `dump`, or a run directory for its newest snapshot.
         key: The 32 bytes or the passphrase, if it is encrypted.
     """
 

@@ -1,0 +1,64 @@
+"""`rewind` and `reopen`: the two commands that change a run."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..errors import SnapshotNotFoundError, UsageError
+from ..run import RunSnapshot, is_run, list_snapshots
+from ..run.context import Progress
+from ..run.directory import rewinds
+from ..run.directory.forks import home_of
+from ..run.directory.layout import ASIDE, Notes
+from ..run.directory.lock import hold
+from ..run.directory.metrics import Metrics
+from ..run.directory.record import now
+from ..snapshot import is_url, normalise
+from .keys import Keys
+from .opening import opened
+from .text import counted, say
+
+
+def rewind_run(path: str, step: int | None, keys: Keys) -> None:
+    run, number = home_of(normalise(path)) or (normalise(path), None)
+    with _taken(run, keys) as entries:
+        steps = ", ".join(str(it.step) for it in entries)
+        if (step is None) == (number is None):
+            raise UsageError(
+                f"Name one of the run's snapshots, or the run and --step N. It has some at steps {steps}."
+            )
+        if step is None:
+            fitting = [it for it in entries if it.number == number]
+        else:
+            fitting = [it for it in entries if it.step is not None and it.step <= step]
+        if not fitting:
+            wanted = f"number {number}" if step is None else f"at or before step {step}"
+            raise SnapshotNotFoundError(f"{run!r} has no snapshot {wanted}. It has some at steps {steps}.")
+        target = fitting[-1]
+        with opened(target.path, keys) as reader:
+            reader.check()  # or the run would be left without a whole snapshot
+            notes, step = Notes.of(reader.header), Progress.of(reader.header).step
+        rewind = rewinds.Rewind(target.number, step, now(), target if target.stopped else None)
+        aside = f"{run}/{ASIDE}/{rewinds.go_back(rewind, run)}"
+        if not is_url(run):  # a mirror's are cut by the next start
+            Metrics(run, lambda rows: None, lambda: None).rewind(notes.metrics or {}, step)
+    later = counted(sum(it.number > target.number for it in entries), "later snapshot")
+    say(f"The next start goes on from step {step}.", f"Set aside in {aside}: {later}, and the metrics.")
+
+
+def reopen_run(path: str, keys: Keys) -> None:
+    with _taken(run := normalise(path), keys) as (*_, newest):
+        if newest.stopped:
+            rewinds.go_back(rewinds.Rewind(newest.number, newest.step or 0, now(), newest, False), run)
+    say(f"{'' if newest.stopped else 'It was not stopped. '}The next start goes on from step {newest.step}.")
+
+
+@contextlib.contextmanager
+def _taken(run: str, keys: Keys) -> Iterator[list[RunSnapshot]]:
+    """The run's snapshots, while no start can write there."""
+    if not is_run(run):
+        raise SnapshotNotFoundError(f"There is no run at {run!r}. Name the directory that was given to Run.")
+    with contextlib.nullcontext() if is_url(run) else hold(run):
+        rewinds.catch_up(run)
+        if not (entries := list_snapshots(run, keys[-1] if keys else None)):
+            raise SnapshotNotFoundError(f"The run {run!r} holds no snapshot.")
+        yield entries

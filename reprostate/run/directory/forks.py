@@ -1,0 +1,131 @@
+"""A run that begins from another's snapshot.
+
+The snapshot is copied in as number 0, so a fork's first start is a resume like any other, and no later start
+needs the parent.
+"""
+
+import os
+import re
+from typing import Any
+
+from ...errors import MismatchError, SnapshotNotFoundError, UsageError
+from ...snapshot import (
+    PathLike,
+    copy_snapshot,
+    is_committed,
+    is_url,
+    meant_by,
+    newest_number,
+    normalise,
+    open_snapshot,
+    storage_errors,
+    store_at,
+)
+from ..arguments.options import RunOptions
+from ..context import Progress
+from .layout import (
+    BEST,
+    LATEST,
+    PARENT,
+    PLACES,
+    SNAPSHOTS,
+    Notes,
+    RunSnapshot,
+    list_snapshots,
+    read_json,
+    read_starts,
+    snapshot_path,
+    write_json,
+    write_label,
+)
+from .links import link_target, point
+from .metrics import set_metrics_aside
+from .provenance import without_login
+from .rewinds import copy_files
+from .rows import file_name, stream_of
+from .settings import changes_behind
+from .tidying import remove_snapshot
+
+
+def read_parent(run: PathLike) -> dict[str, Any] | None:
+    """Where a fork came from, or None if the run is none."""
+    return read_json(normalise(run), PARENT)
+
+
+def home_of(snapshot: str) -> tuple[str, int] | None:
+    """The run directory that holds this snapshot, and its number there."""
+    linked = None if is_url(snapshot) else link_target(snapshot)
+    for path in snapshot, linked and normalise(os.path.join(os.path.dirname(snapshot), linked)):
+        if match := re.fullmatch(rf"(.+)/{SNAPSHOTS}/([0-9]+)", path or ""):
+            return match[1], int(match[2])
+    return None
+
+
+def fork(directory: str, options: RunOptions) -> None:
+    """Give the directory its parent's snapshot and metrics, unless it is that parent's fork already."""
+    given = options.parent
+    if given is None:
+        return
+    names = [without_login(given), without_login(normalise(given))]
+    if any(newest_number(root) >= 0 for root in (directory, options.mirror) if root):
+        _require_parent(directory, names)
+        return
+    source = snapshot_of(given)
+    with open_snapshot(source, key=options.key) as reader:
+        notes, progress = Notes.of(reader.header), Progress.of(reader.header)
+    entry = RunSnapshot(0, source, progress.steps, notes.score, notes.stopped)
+    record: dict[str, Any] = {"given": names, "snapshot": without_login(source), "step": progress.step}
+    files: list[str] = []
+    run, number = home_of(source) or (None, 0)
+    if run:
+        entry = next((it for it in list_snapshots(run, options.key) if it.number == number), entry)
+        files = [*map(file_name, (notes.metrics or {}).get("sizes", ())), PLACES]
+        starts = read_starts(run)
+        record |= {"run": without_login(run), "id": starts[-1].get("id") if starts else None}
+        record["config"], record["config_changes"] = changes_behind(run, entry)
+    set_metrics_aside(directory)  # of starts that never came to a snapshot
+    write_json(directory, PARENT, record | {"stopped": entry.stopped, "files": files, "pending": True})
+    copy_files(run or source, directory, files)
+    copy_snapshot(source, first := snapshot_path(directory, 0))
+    write_label(first, entry._replace(stopped=False))
+
+
+def confirm(directory: str) -> None:
+    """The parent's snapshot has been loaded, and the start recorded."""
+    if (record := read_parent(directory)) and record.pop("pending", False):
+        write_json(directory, PARENT, record)
+
+
+def undo_unconfirmed(directory: str) -> None:
+    """A fork that was killed, or did not fit the script, does not bind the next start."""
+    if (record := read_parent(directory)) and record.get("pending"):
+        with storage_errors("tidy", directory):
+            for name in (LATEST, BEST):
+                point(directory, name, None, ())
+            remove_snapshot(snapshot_path(directory, 0))
+            copied = (it for it in record.get("files", ()) if it == PLACES or stream_of(it) is not None)
+            for name in (*copied, PARENT):
+                store_at(directory).remove(name)
+
+
+def snapshot_of(parent: PathLike) -> str:
+    path = normalise(parent)
+    path = snapshot_path(*home) if (home := home_of(path)) else meant_by(path)
+    if not is_committed(path):
+        raise SnapshotNotFoundError(
+            f"There is no snapshot to fork at {path!r}. Give parent= a snapshot, or a run that has one."
+        )
+    return path
+
+
+def _require_parent(directory: str, names: list[str]) -> None:
+    if (record := read_parent(directory)) is None:
+        raise UsageError(
+            f"The run {directory!r} has snapshots of its own, so it cannot start from {names[0]!r}. Give the "
+            "fork a new directory, or leave out parent= to go on with this run."
+        )
+    if not {*record.get("given", ()), record.get("snapshot")}.intersection(names):
+        raise MismatchError(
+            f"The run {directory!r} was forked from {record.get('snapshot')!r}, not from {names[0]!r}. Give "
+            "the new fork a new directory, or leave out parent= to go on with this run."
+        )

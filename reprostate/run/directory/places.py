@@ -1,0 +1,143 @@
+"""Which batches each step took: from a run's step to a loader's epoch and position.
+
+The file only grows. A row is a span of steps that each took the same number of consecutive batches, or else
+says that the run has gone back, which voids what earlier rows say of the time after that.
+"""
+
+import contextlib
+import json
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...data import DataLoader
+from ...engine import Engine
+from ...errors import UsageError
+from ...observers import Dump, Load, Observer
+from ...snapshot import PathLike, normalise, storage_errors, store_at
+from ..arguments.retention import require_count
+from ..context import RunContext
+from .layout import PLACES
+
+_FLUSH_SECONDS = 30.0
+
+Place = tuple[int, int]
+
+
+@dataclass
+class _Span:
+    loader: str
+    step: int
+    epoch: int
+    position: int
+    batches: int = 1  # in each step
+    steps: int = 1
+
+    def is_followed_by(self, step: int, epoch: int, position: int) -> bool:
+        after = self.step + self.steps, self.epoch, self.position + self.steps * self.batches
+        return (step, epoch, position) == after
+
+
+class PlaceRecorder(Observer):
+    """Rank 0's. No failure to write disturbs training."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._rows: list[dict[str, Any]] = []
+        self._spans: dict[str, _Span] = {}
+        self._open: dict[str, _Span] = {}  # of the last step that took from each loader
+        self._flushed = time.monotonic()
+        self._begin()
+
+    def after_load(self, engine: Engine, load: Load) -> None:
+        if load.whole:
+            self.flush()
+            self._begin()
+
+    def before_step(self, engine: Engine) -> None:
+        self._has_gone_on = True
+
+    before_interval = before_step
+
+    def after_batch(self, name: str, epoch: int, position: int) -> None:
+        step, last = self._context.progress.step, self._open.get(name)
+        if last and last.step == step and last.is_followed_by(step + 1, epoch, position):
+            last.batches += 1
+            return
+        self._close(name)
+        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+            self.flush()
+        self._open[name] = _Span(name, step, epoch, position)
+
+    def before_dump(self, engine: Engine, dump: Dump) -> None:
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._has_gone_on:  # a snapshot that is loaded only to be evaluated changes no record
+            return
+        for name in list(self._open):
+            self._close(name)
+        rows, self._rows = [*self._rows, *map(asdict, self._spans.values())], []
+        self._spans, self._flushed = {}, time.monotonic()
+        if rows:
+            with contextlib.suppress(OSError), open(f"{self._context.directory}/{PLACES}", "a") as file:
+                file.write("".join(f"\n{json.dumps(row)}" for row in rows))  # a kill may have torn the last
+
+    def _begin(self) -> None:
+        objects = self._context.engine.registry.objects.items()
+        places = {name: (it.epoch, it.position) for name, it in objects if isinstance(it, DataLoader)}
+        self._rows = [{"from": self._context.progress.step, "places": places}] if places else []
+        self._spans, self._open, self._has_gone_on = {}, {}, False
+
+    def _close(self, name: str) -> None:
+        if not (last := self._open.pop(name, None)):
+            return
+        span = self._spans.get(name)
+        if (
+            span
+            and span.batches == last.batches
+            and span.is_followed_by(last.step, last.epoch, last.position)
+        ):
+            span.steps += 1
+            return
+        if span:
+            self._rows.append(asdict(span))
+        self._spans[name] = last
+
+
+def batch_places(run: PathLike, step: int) -> dict[str, list[Place]]:
+    """The (epoch, position) of each batch that a step of a run took, by the name of its loader.
+
+    `loader.indices` and `loader.batch` take such a place. Steps are numbered as in the metrics, and a batch
+    that was taken between two steps belongs to the later one.
+
+    Args:
+        run: A run directory, or its mirror.
+        step: A step that the run has taken.
+    """
+    require_count("step", step, least=0)
+    directory, lines = normalise(run), []
+    with storage_errors("read", f"{directory}/{PLACES}"), contextlib.suppress(FileNotFoundError):
+        lines = store_at(directory).read(PLACES, 1 << 40).splitlines()
+    found: dict[str, list[Place]] = {}
+    for line in lines:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            found = _after(json.loads(line), found, step)
+    if not any(found.values()):
+        raise UsageError(
+            f"The run {directory!r} has no record of a batch in step {step}. Give a step that it has taken "
+            "with a registered rs.DataLoader. The record is complete up to the newest snapshot."
+        )
+    return {name: places for name, places in found.items() if places}
+
+
+def _after(row: dict[str, Any], found: dict[str, list[Place]], step: int) -> dict[str, list[Place]]:
+    if "from" not in row:
+        span = _Span(**row)
+        if span.step <= step < span.step + span.steps:
+            first = span.position + (step - span.step) * span.batches
+            found.setdefault(span.loader, []).extend((span.epoch, first + it) for it in range(span.batches))
+    elif step >= row["from"]:  # what was fetched ahead of that step is not fetched again
+        ends = row["places"] if step == row["from"] else {}
+        return {name: [it for it in found.get(name, ()) if it < tuple(end)] for name, end in ends.items()}
+    return found

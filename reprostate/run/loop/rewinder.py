@@ -1,0 +1,68 @@
+"""A script that loads an older snapshot inside its run, and trains on from there."""
+
+import os
+
+from ...engine import Engine
+from ...observers import Load, Observer
+from ..context import Progress, RunContext
+from ..directory.history import History
+from ..directory.layout import Notes, RunSnapshot
+from ..directory.metrics import Metrics
+from .boundary import Boundary
+from .saver import Saver
+
+
+class Rewinder(Observer):
+    """It acts at the next step or dump, since the best snapshot is often loaded only to be evaluated."""
+
+    def __init__(
+        self, context: RunContext, history: History, metrics: Metrics | None, saver: Saver, boundary: Boundary
+    ) -> None:
+        self._context, self._history, self._metrics = context, history, metrics
+        self._saver, self._boundary = saver, boundary
+        self._reached = context.progress
+        self._older: Load | None = None
+        saver.before_dump = self._go_back
+
+    def after_load(self, engine: Engine, load: Load) -> None:
+        if load.whole:
+            self._older = load if Progress.of(load.header) < self._reached else None
+
+    def before_step(self, engine: Engine) -> None:
+        self._go_back()
+
+    def after_step(self, engine: Engine) -> None:
+        self._reached = self._context.progress
+
+    before_interval = before_step
+    after_interval = after_step
+
+    def _go_back(self) -> None:
+        """Collective."""
+        if not (load := self._older):
+            return
+        context, progress, metrics = self._context, self._context.progress, self._metrics
+        with context.housekeeping():
+            context.engine.wait()
+            if metrics:
+                metrics.flush(None)  # so that what is set aside is complete
+        own = self._own(load.path)
+        notes = Notes.of(load.header) if own else None
+        earlier = (it.number for it in self._history.entries.values() if (it.step or 0) <= progress.steps)
+        with context.housekeeping():
+            aside = self._history.set_aside_after(
+                own.number if own else max(earlier, default=-1), progress.step
+            )
+            if metrics and notes:
+                metrics.rewind(notes.metrics or {}, progress.step)
+            elif metrics:
+                metrics.drop_from(progress.step)
+        self._older, self._reached = None, progress
+        self._saver.go_back(notes)
+        self._boundary.go_back(needs_a_dump=not own)
+        context.say(f"went back to step {progress.step}. The later snapshots and metrics are in {aside}.")
+
+    def _own(self, path: str) -> RunSnapshot | None:
+        entries = self._history.entries
+        same = (it.number for it in entries.values() if os.path.realpath(it.path) == os.path.realpath(path))
+        return entries.get(self._context.team.broadcast(next(same, -1)))

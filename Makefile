@@ -3,13 +3,22 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test cluster lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -n 2 -q
+
+# Real servers, on loopback. docs/clusters.md says where to get them; a test whose program is missing skips.
+MLFLOW_SERVER ?= $(VENV)/mlflow/bin/mlflow
+cluster: $(VENV)/.test $(MLFLOW_SERVER)
+	MLFLOW_SERVER=$(abspath $(MLFLOW_SERVER)) tests/cluster/isolated.sh $(BIN)/pytest -v -rs tests/cluster
+
+$(VENV)/mlflow/bin/mlflow:
+	$(PYTHON) -m venv $(VENV)/mlflow
+	$(VENV)/mlflow/bin/pip install -q mlflow
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

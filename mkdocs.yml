@@ -13,6 +13,7 @@ nav:
   - sweeps.md
   - run-directory.md
   - metrics.md
+  - clusters.md
   - experiments.md
   - verify.md
   - testing.md

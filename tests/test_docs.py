@@ -77,3 +77,7 @@ def test_the_manual_builds_and_covers_every_public_name(tmp_path):
     )
     reference = (tmp_path / "api" / "index.html").read_text("utf-8")
     assert [name for name in rs.__all__ if f'id="reprostate.{name}"' not in reference] == []
+
+
+def test_the_cluster_page_shows_the_batch_file_that_is_tested():
+    assert (ROOT / "examples/ddp.sbatch").read_text("utf-8") in (ROOT / "docs/clusters.md").read_text("utf-8")

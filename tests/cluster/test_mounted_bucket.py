@@ -8,9 +8,13 @@ import subprocess
 import pytest
 
 import reprostate as rs
-from tests.cluster.programs import Server, require
+from tests.cluster.programs import Server, require, until
 from tests.processes import Died, in_child
 from tests.run.training import kill, rows, snapshots, train
+
+
+def is_uploading(home):
+    return any(it.is_file() and '"Dirty": true' in it.read_text() for it in home.glob("cache/vfsMeta/**/*"))
 
 
 @contextlib.contextmanager
@@ -19,10 +23,10 @@ def mounted(prefix, home, cache):
     (folder := home / "mount").mkdir(parents=True)
     remote = f":s3,provider=SeaweedFS,env_auth,endpoint='{os.environ['AWS_ENDPOINT_URL']}':runs/{prefix}"
     command = ["rclone", "mount", remote, folder, f"--config={os.devnull}", f"--cache-dir={home}/cache"]
-    command += [f"--vfs-cache-mode={cache}", "--vfs-write-back=0s"]
-    with Server(command, home, folder.is_mount):
+    with Server([*command, f"--vfs-cache-mode={cache}"], home, folder.is_mount):
         try:
             yield folder
+            until(lambda: not is_uploading(home), "the cache to be written back")
         finally:
             subprocess.run(["fusermount3", "-uz", folder], check=False)
 

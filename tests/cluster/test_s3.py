@@ -120,9 +120,7 @@ def test_a_frozen_backbone_is_sent_once_in_all_starts(tmp_path, url):
         return fine_tune(tmp_path / machine, steps, frozen=32 * MIB, mirror=url), relay.sent
 
     (_, first), (digest, second) = in_child(script, "a", 4), in_child(script, "b", 8)
-    print(
-        f"four snapshots sent {first / MIB:.1f} MiB, and four more from another machine {second / MIB:.1f} MiB"
-    )
+    print(f"MiB sent: {first / MIB:.1f} by the first machine, {second / MIB:.1f} by the second")
     assert 32 * MIB < first < 34 * MIB
     assert second < 2 * MIB
     assert digest == in_child(script, "c", 8)[0] == fine_tune(tmp_path / "straight", 8, frozen=32 * MIB)

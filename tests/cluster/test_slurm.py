@@ -71,9 +71,7 @@ def preempt(grace):
 
 
 @pytest.mark.timeout(1800)
-def test_a_job_that_is_preempted_and_runs_out_of_time_ends_in_the_same_bits(
-    slurm, tmp_path, monkeypatch
-):
+def test_a_job_that_is_preempted_and_runs_out_of_time_ends_in_the_same_bits(slurm, tmp_path, monkeypatch):
     def training(number):
         starts = read_starts(run)
         assert output("squeue", "-h", "-j", job), Path(f"slurm-{job}.out").read_text()[-2000:]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
 from ...observers import Load
-from ...snapshot import copy_snapshot, is_snapshot, storage_errors
+from ...snapshot import copy_snapshot, is_snapshot, may_draw, storage_errors
 from ..arguments.retention import kept_by, ranked
 from ..context import RunContext
 from . import rewinds
@@ -83,7 +83,7 @@ class History:
         then = None if options.reload else lambda: self.publish(entry)
         engine.dump(
             path,
-            background=options.background,
+            background=options.background and not may_draw(options.mirror or ""),
             key=options.key,
             link=options.link,
             notes=notes._asdict(),

@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from .posix import opened, where_supported
+from .posix import where_supported
 
 _turns: dict[tuple[int, str], object] = {}  # a record lock belongs to all of a process's threads
 
@@ -36,11 +36,15 @@ def locked(path: str, wait: float | None = None) -> Iterator[bool]:
         while _turns.setdefault(place, ticket) is not ticket:
             pause()
         while True:
-            with opened(path, os.O_RDWR | os.O_CREAT) as fd:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
                 held = _take(fd, None if wait is None else pause)
                 if not held or _is_at(fd, path):
                     yield held
                     return
+            finally:
+                with contextlib.suppress(OSError):  # rclone says only now that it would refuse a write
+                    os.close(fd)
     finally:
         if _turns.get(place) is ticket:
             del _turns[place]

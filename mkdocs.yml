@@ -2,6 +2,7 @@ site_name: reprostate
 nav:
   - index.md
   - converting.md
+  - lightning.md
   - guarantee.md
   - objects.md
   - seeds.md

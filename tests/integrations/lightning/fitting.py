@@ -164,10 +164,11 @@ def differences(outcome, expected):
 
 
 def assert_exact(folder, count, launch=in_child, after=None, **options):
-    """From each of the `count` checkpoints, against a fit that saved none. `after` are the resumes' options."""
+    """From each of the `count` checkpoints, against a fit that saved none. Resumes also get `after`."""
     expected = launch(fit, **options)
     assert differences(launch(fit, folder, **options), expected) == [], "saving changed the run"
-    assert len(saved := checkpoints(folder)) == count, saved
+    saved = checkpoints(folder)
+    assert len(saved) == count, saved
     for checkpoint in saved:
         resumed = launch(fit, resume=checkpoint, **options | (after or {}))
         assert differences(resumed, expected) == [], checkpoint.name

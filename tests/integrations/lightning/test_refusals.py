@@ -57,7 +57,7 @@ def test_a_strategy_that_shards_is_refused_by_name(name):
 
 
 def test_processes_that_lightning_spawns_and_a_state_with_replicas_are_refused():
-    with pytest.raises(rs.UsageError, match='ddp_spawn.*strategy="ddp"'):
+    with pytest.raises(rs.UsageError, match=r'ddp_spawn.*strategy="ddp"'):
         check_trainer(L.Trainer(**QUIET, strategy="ddp_spawn", devices=2, logger=False), Task())
     rs.State(7, replicas=2)
     with pytest.raises(rs.UsageError, match="replicas="):

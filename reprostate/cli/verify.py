@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,30 @@ from typing import IO
 
 import click
 from rich.console import Console
+from rich.status import Status
 from rich.text import Text
 
-from ..verify import EXIT_STATUS, Report, verify_command
+from ..verify import EXIT_STATUS, Kills, ProgressListener, Report, verify_command
 
 _COLOURS = {0: "bold green", 1: "bold red", 2: "bold yellow"}
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _kills(context: object, option: object, text: str | None) -> Kills:
+    if text is None:
+        return None
+    if text.strip().lower() == "all":
+        return "all"
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,8}\s*", text):
+        raise click.BadParameter(f"give a number from 1 up, or all; not {text!r}.")
+    return int(text)
+
+
+def _ranks(context: object, option: object, text: str | None) -> list[int]:
+    words = (text or "").replace(",", " ").split()
+    if text is not None and not (words and all(re.fullmatch(r"0*[1-9][0-9]{0,3}", it) for it in words)):
+        raise click.BadParameter(f"give numbers of processes, as in 1,2,3; not {text!r}.")
+    return list(dict.fromkeys(map(int, words)))
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -31,6 +50,18 @@ _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
     "--steps", type=click.IntRange(min=1), metavar="N", help="End each run at its first dump from step N on."
 )
 @click.option(
+    "--kills",
+    callback=_kills,
+    metavar="N|all",
+    help="Restart from this many of the dumps. By default, from those where something could be lost.",
+)
+@click.option(
+    "--ranks",
+    callback=_ranks,
+    metavar="N,N...",
+    help="Also ask whether the bits are the same with each of these numbers of processes for {ranks}.",
+)
+@click.option(
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
     default=600,
@@ -39,7 +70,14 @@ _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
     help="The longest that one launch of the command may take.",
 )
 @click.argument("command", nargs=-1, required=True)
-def verify(json_file: IO[str] | None, steps: int | None, timeout: float, command: tuple[str, ...]) -> None:
+def verify(
+    json_file: IO[str] | None,
+    steps: int | None,
+    kills: Kills,
+    ranks: list[int],
+    timeout: float,
+    command: tuple[str, ...],
+) -> None:
     """Prove that a script resumes exactly, or name what breaks it.
 
     COMMAND is run several times, unmodified, with a fresh folder for {dir}. It must dump into that
@@ -50,8 +88,10 @@ def verify(json_file: IO[str] | None, steps: int | None, timeout: float, command
     reprostate verify -- python train.py --out {dir}
     """
     try:
-        with _interrupted_once(), Console(stderr=True).status("starting") as status:
-            report = verify_command(command, steps, timeout, lambda why: status.update(Text(why)))
+        with _interrupted_once(), _shown_progress() as progress:
+            report = verify_command(
+                command, timeout=timeout, steps=steps, kills=kills, ranks=ranks, progress=progress
+            )
     except KeyboardInterrupt:
         report = Report("inconclusive", "verify was interrupted")
     except Exception:  # Python's own status would be 1, which means "differs"
@@ -64,6 +104,32 @@ def verify(json_file: IO[str] | None, steps: int | None, timeout: float, command
         text.stylize(_COLOURS[EXIT_STATUS[report.verdict]], 0, len(report.verdict))
         Console(soft_wrap=True).print(text)
     sys.exit(EXIT_STATUS[report.verdict])
+
+
+class _TerminalProgress(ProgressListener):
+    """A line for each launch, and below it the step that the launch has come to."""
+
+    def __init__(self, status: Status) -> None:
+        self._status, self._began, self._shown = status, time.monotonic(), ""
+
+    def begin(self, number: int, why: str) -> None:
+        seconds = time.monotonic() - self._began
+        self._status.console.print(Text(f"{seconds:4.0f} s  launch {number}: {_CONTROL.sub('', why)}", "dim"))
+        self.reach("starting")
+
+    def reach(self, place: str) -> None:
+        if place and place != self._shown:
+            self._shown = place
+            self._status.update(Text(place))
+
+
+@contextmanager
+def _shown_progress() -> Iterator[ProgressListener | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with Console(stderr=True).status("starting") as status:
+        yield _TerminalProgress(status)
 
 
 @contextmanager

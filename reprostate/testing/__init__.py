@@ -48,7 +48,7 @@ def assert_resumable(
         raise UsageError(
             f"A resume needs a step before it and one after, so steps is at least 2, not {steps!r}."
         )
-    _assert_identical(partial(train, build, steps, seed, options), timeout)
+    _assert_identical(partial(train, build, steps, seed, options), timeout, steps)
 
 
 def assert_loader_resumable(
@@ -75,12 +75,14 @@ def assert_loader_resumable(
     _assert_identical(partial(read, build, epochs, seed), timeout)
 
 
-def _assert_identical(script: Callable[[str], object], timeout: float) -> None:
+def _assert_identical(script: Callable[[str], object], timeout: float, steps: int | None = None) -> None:
     __tracebackhide__ = True
     from ..verify import Launcher, examine
     from ..verify.launching.functions import function_starter
 
     with Launcher(function_starter(script), timeout) as launcher:
-        report = examine(launcher, everywhere=True)
+        report = examine(launcher, kills="all")
     if report.verdict != "identical":
         raise AssertionError(str(report))
+    if steps and report.steps != steps:
+        raise AssertionError(f"inconclusive: the process left after {report.steps} of {steps} steps")

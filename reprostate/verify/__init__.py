@@ -1,20 +1,28 @@
 """Run a script several ways, compare the runs, and explain a difference. This side never imports torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from .judging.kills import Kills
 from .judging.questions import examine
-from .launching.launcher import Launcher, command_starter
+from .launching.launcher import Launcher, ProgressListener, command_starter
 from .report import EXIT_STATUS, Report
 
-__all__ = ["EXIT_STATUS", "Launcher", "Report", "examine", "verify_command"]
+__all__ = ["EXIT_STATUS", "Kills", "Launcher", "ProgressListener", "Report", "examine", "verify_command"]
 
 
 def verify_command(
-    command: Sequence[str], steps: int | None, timeout: float, tell: Callable[[str], object]
+    command: Sequence[str],
+    *,
+    timeout: float,
+    steps: int | None = None,
+    kills: Kills = None,
+    ranks: Sequence[int] = (),
+    progress: ProgressListener | None = None,
 ) -> Report:
-    """`tell` hears what each launch is for."""
-    if not any("{dir}" in word for word in command):
-        reason = "the command has no {dir}, so it was not run; put {dir} where the run's directory goes"
-        return Report("inconclusive", reason)
-    with Launcher(command_starter(command), timeout, tell) as launcher:
-        return examine(launcher, steps)
+    needed = {"{dir}": "the run's directory"} | ({"{ranks}": "the number of processes"} if ranks else {})
+    for blank, meaning in needed.items():
+        if not any(blank in word for word in command):
+            reason = f"the command has no {blank}, so it was not run; put {blank} where {meaning} goes"
+            return Report("inconclusive", reason)
+    with Launcher(command_starter(command), timeout, progress) as launcher:
+        return examine(launcher, steps, kills, ranks)

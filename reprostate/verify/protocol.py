@@ -15,6 +15,11 @@ UNITS = ("dump", "update", "step")  # a script is counted in the last of these t
 HELD = ".held"  # by a file "R-of-W.held", rank R of W says that it waits for the kill
 STREAMS = "<streams>"
 INFO = "state.info"
+LOGS = ("run.log", "run.save")  # stand where an object's name does, for metrics and for scores
+PRODUCT = "{dir}/"  # begins the name of a file or a snapshot that is compared like an object
+ALIAS = "alias"  # the kind of a variable that holds a registered object, whose name is its mark
+PROGRESS = "progress"  # the file that says which step rank 0 has come to
+SETTING = "a setting of torch"
 IN_A_LOOP = "in a loop"  # the text of a stock loader that has a live iterator
 
 
@@ -32,9 +37,12 @@ class LaunchPlan:
     until: int | None = None  # go no further
     kill: int | None = None  # stop one step after the first dump from this position on
     skip_dumps: bool = False
+    survey: bool = False  # note at each dump which values are not what set-up made them
+    pause: float = 0  # seconds to wait in the first step, and at each line that reads a clock
     inventory: list[str] = field(default_factory=list)  # moments, as `moment` names them
     focus: int | None = None  # keep the values here, and follow the lines that lead here from a dump or load
-    carry: dict[str, list[str]] = field(default_factory=dict)  # by rank, the paths to set at `focus`
+    carry: list[str] = field(default_factory=list)  # the paths to set at `focus`
+    advance: dict[str, int] = field(default_factory=dict)  # the loop variables to add to from there on
     donor: str | None = None  # the folder of the launch that kept their values
     lines: int | None = None  # follow values from line to line, most closely before this position
 
@@ -62,6 +70,11 @@ class Variable(NamedTuple):
     identity: str  # shared by the paths that lead to one value
     owner: str | None  # the registered object that it is part of
     foreign: bool  # it is some library's own affair
+    frame: tuple[str, int] | None  # the file and line that its frame is at, if it is a running frame's
+    registrable: (
+        bool  # it is a container, a parameter or a plain object, which `register` would take as it is
+    )
+    saves_itself: bool  # its class has a `state_dict` of the user's
 
 
 class TracedLine(NamedTuple):

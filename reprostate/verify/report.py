@@ -10,6 +10,7 @@ EXIT_STATUS = {
     "not-repeatable": 1,
     "dump-changes-run": 1,
     "resume-diverges": 1,
+    "depends-on-ranks": 1,
     "inconclusive": 2,
 }
 _MOST_CULPRITS = 5
@@ -33,21 +34,36 @@ class Report:
     causes: list[Cause] = field(default_factory=list)  # likeliest first
     notes: list[str] = field(default_factory=list)
     output: str = ""
+    # Of a script that is identical: the steps that were compared, the restarts, and the dumps in all.
+    steps: int | None = None
+    kills: list[int] = field(default_factory=list)
+    dumps: int | None = None
 
     @property
     def culprits(self) -> list[str]:
         return list(dict.fromkeys(it for cause in self.causes for it in cause.culprits))[:_MOST_CULPRITS]
 
     def as_json(self) -> dict[str, Any]:
-        names = ("verdict", "step", "objects", "culprits", "rank", "summary", "notes", "output")
+        names = (
+            "verdict",
+            "step",
+            "objects",
+            "culprits",
+            "rank",
+            "kills",
+            "dumps",
+            "summary",
+            "notes",
+            "output",
+        )
         return {name: getattr(self, name) for name in names} | {"explanation": str(self)}
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.summary}"]
         told = [cause for cause in self.causes if cause.proven] or self.causes[:1]
-        for cause in told:
-            lines.append(f"  likely cause: {cause.text}")
-            lines.append(f"  fix: {cause.fix}")
+        for fix in dict.fromkeys(cause.fix for cause in told):
+            lines += dict.fromkeys(f"  likely cause: {cause.text}" for cause in told if cause.fix == fix)
+            lines.append(f"  fix: {fix}")
         if any(cause.proven for cause in told):
             them = "these values" if len(told) > 1 else "this value"
             lines.append(f"  checked: with {them} carried across the restart, that difference is gone")

@@ -4,6 +4,7 @@ import importlib.util
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 import textwrap
 from functools import partial
@@ -41,6 +42,14 @@ while state.steps_done < 8:
 """
 
 
+def this_commits_share(names, parts):
+    """One of so many parts, since the whole takes too long for CI. `WHOLE_CORPUS=1` asks for the whole."""
+    if os.environ.get("WHOLE_CORPUS"):
+        return list(names)
+    head = subprocess.run("git rev-parse HEAD", shell=True, cwd=ROOT, capture_output=True, text=True)
+    return list(names)[(0 if head.returncode else int(head.stdout, 16)) % parts :: parts]
+
+
 def write(*parts, step="pass"):
     """`train.py`, in the working directory."""
     script = Path("train.py").absolute()
@@ -52,32 +61,35 @@ def site(script, text):
     return f"{script.name}:{1 + [text in line for line in script.read_text().splitlines()].index(True)}"
 
 
-def in_forks(script, steps=None, timeout=120, before=(), ranks=None):
+def in_forks(script, steps=None, timeout=120, before=(), on_ranks=None, **options):
     """The script's last argument is its directory, and `before` are the others."""
-    run = partial(_on_ranks, ranks, script, before) if ranks else partial(_run, script, before)
+    run = partial(launch, script, before, ranks=on_ranks)
     with Launcher(function_starter(run), timeout) as launcher:
-        return examine(launcher, steps)
+        return examine(launcher, steps, **options)
 
 
-def _on_ranks(size, script, before, directory):
-    """Stands in for torchrun."""
+def launch(script, before, directory, ranks):
+    """Stands in for python or, with `ranks`, for torchrun."""
+    if not ranks:
+        run_script(script, directory, before)
+        return
 
     def join(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        _run(script, before, directory)
+        run_script(script, directory, before)
 
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), WORLD_SIZE=str(ranks))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
-    ranks = [multiprocessing.get_context("fork").Process(target=join, args=(it,)) for it in range(size)]
-    for process in ranks:
+    processes = [multiprocessing.get_context("fork").Process(target=join, args=(it,)) for it in range(ranks)]
+    for process in processes:
         process.start()
-    for process in ranks:
+    for process in processes:
         process.join()
-    sys.exit(any(process.exitcode for process in ranks))
+    sys.exit(any(process.exitcode for process in processes))
 
 
-def _run(script, before, directory):
+def run_script(script, directory, before=()):
     torch.seed()  # as in a new process
     np.random.seed()
     sys.argv = [str(script), *before, directory]

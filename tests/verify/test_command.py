@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -74,8 +75,9 @@ def test_a_correct_script_exits_0_and_keeps_its_own_sitecustomize(monkeypatch):
     Path("my site/sitecustomize.py").write_text("MINE = True\n")
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("my site"), prepend=os.pathsep)
     script = write("from sitecustomize import MINE\nout = out.removeprefix('--out=')\n", LOOP)
-    report = verify(sys.executable, script, "--out={dir}", status=0, options=["--steps", 6])
+    report = verify(sys.executable, script, "--out={dir}", status=0, options=["--steps", 6, "--kills", "all"])
     assert (report["verdict"], report["step"], report["objects"]) == ("identical", None, [])
+    assert (report["kills"], report["dumps"]) == ([3], 1)
     assert report["culprits"] == []
     assert report["summary"].startswith("6 steps repeat")
 
@@ -96,6 +98,29 @@ def test_under_torchrun_the_rank_that_forgets_is_named():
     assert (report["verdict"], report["step"], report["rank"]) == ("resume-diverges", 4, 1)
     assert report["culprits"][0] == "drift"
     assert "likely cause: on rank 1, `drift`" in report["explanation"]
+
+
+@pytest.mark.parametrize(
+    "option", [("--kills", "0"), ("--kills", "many"), ("--kills", "²"), ("--ranks", "1,x"), ("--ranks", "")]
+)
+def test_a_bad_count_is_refused_with_an_example(option):
+    text = cli("verify", *option, "--", "true", "{dir}", status=2)
+    assert f"Invalid value for '{option[0]}': give" in text
+
+
+def test_ranks_need_their_blank_and_fill_it():
+    assert "has no {ranks}" in verify("true", "{dir}", status=2, options=["--ranks", "1,2"])["summary"]
+    command = sys.executable, "-c", "exit('on {ranks}')", "{dir}"
+    assert verify(*command, status=2, options=["--ranks", "3, 1"])["output"] == "on 3"
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+def test_a_terminal_is_shown_each_launch(term):
+    ours, theirs = pty.openpty()
+    call = [sys.executable, "-m", "reprostate", "verify", "--", "true", "{dir}"]
+    done = subprocess.run(call, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": term})
+    assert b"launch 1: first run" in os.read(ours, 1 << 16) and done.stdout.startswith(b"inconclusive")
+    os.close(ours), os.close(theirs)
 
 
 def test_a_command_without_dir_is_not_run():

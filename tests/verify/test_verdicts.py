@@ -96,8 +96,8 @@ def test_kills_fall_in_the_middle_of_an_epoch_and_at_an_end():
             for batch in run.iterate(train, steps=30):
                 weight += batch[0]
     """)
-    kills = [int(step) for step in in_forks(script).summary.rpartition(" at ")[2].split(", ")]
-    assert 20 in kills and len(kills) > 1
+    kills = in_forks(script).kills
+    assert 20 in kills and set(kills) - {20, 30}
 
 
 def test_steps_cuts_an_endless_training_at_its_first_dump_from_there():
@@ -108,7 +108,9 @@ def test_steps_cuts_an_endless_training_at_its_first_dump_from_there():
 
 
 def test_steps_leaves_a_dump_to_resume_from():
-    assert in_forks(write(LOOP), steps=1).summary == "6 steps repeat, and resume exactly after kills at 3"
+    assert in_forks(write(LOOP), steps=1).summary == (
+        "6 steps repeat, and resume exactly from 1 of 1 dump, after kills at 3"
+    )
 
 
 def test_a_recorded_seed_is_the_same_in_every_launch():

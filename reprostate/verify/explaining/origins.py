@@ -10,20 +10,14 @@ from dataclasses import dataclass, field
 
 from ..protocol import STREAMS, TracedLine
 from ..report import Cause
+from . import fixes
 
 _WEIGHT = {"!": 3, "+": 2}  # by a mark's prefix
 _BRANCH = 1
-_SEED_FIX = "derive it from the State's seed: use state.generator(name) or state.numpy_generator(name)"
-_FIXES = {
-    "the clock": "decide by state.steps_done, and seed with a constant or rs.recorded_seed(directory)",
-    "hash order": "iterate over sorted(...), and use zlib.crc32 or hashlib in place of hash()",
-    "the order of a directory": "sort the names",
-}
-_ANY_FIX = "give it a seed, such as state.generator(name) or state.numpy_generator(name), or fix its order"
 
 
 @dataclass(eq=False)
-class _Origin:
+class PartingPoint:
     line: TracedLine
     names: list[str] = field(default_factory=list)
     ranks: set[int] = field(default_factory=set)
@@ -37,27 +31,27 @@ class _Origin:
         what = f"gives `{names[0]}` another value" if names else what if self.names else "goes another way"
         origin = f"it depends on {source}" if source else "it is not seeded, or depends on timing"
         text = f"{line.site} `{line.text}` {what} in each run; {origin}"
-        fix = _FIXES.get(source, _SEED_FIX) if source else _ANY_FIX
+        fix = fixes.BY_SOURCE.get(source, fixes.DERIVE_SEED) if source else fixes.GIVE_SEED
         return Cause([line.site, *names[:1]], text, fix, ranks=sorted(self.ranks))
 
 
-def origins(one: list[TracedLine], other: list[TracedLine]) -> list[Cause]:
+def origins(one: list[TracedLine], other: list[TracedLine]) -> list[PartingPoint]:
     """`one` is in the order in which statements ended, so a call comes after what it called."""
     ours, theirs = {line.key: line for line in one}, {line.key: line for line in other}
-    by_site: dict[str, _Origin] = {}
-    descent: dict[tuple[str, str | None], set[_Origin]] = {}  # by the two runs' marks of one value
-    called: dict[str | None, set[_Origin]] = defaultdict(set)
-    latest: set[_Origin] = set()
+    by_site: dict[str, PartingPoint] = {}
+    descent: dict[tuple[str, str | None], set[PartingPoint]] = {}  # by the two runs' marks of one value
+    called: dict[str | None, set[PartingPoint]] = defaultdict(set)
+    latest: set[PartingPoint] = set()
     # By process, those that gave bits. A queue or a collective passes these on under other marks.
-    sent: dict[tuple[int, str], set[_Origin]] = defaultdict(set)
+    sent: dict[tuple[int, str], set[PartingPoint]] = defaultdict(set)
 
     def differing(mine: dict[str, str], twin: dict[str, str]) -> dict[str, tuple[str, str | None]]:
         return {
             name: (mark[1:], twin[name][1:]) for name, mark in mine.items() if twin.get(name, mark) != mark
         }
 
-    def inherited(line: TracedLine) -> set[_Origin]:
-        found: set[_Origin] = set()
+    def inherited(line: TracedLine) -> set[PartingPoint]:
+        found: set[PartingPoint] = set()
         for pair in differing(line.read, theirs[line.key].read).values():
             if pair not in descent:
                 # No statement wrote it: an argument did, or a library changed it behind the script's back.
@@ -68,8 +62,8 @@ def origins(one: list[TracedLine], other: list[TracedLine]) -> list[Cause]:
             found |= descent[pair]
         return found
 
-    def origin_at(line: TracedLine) -> _Origin:
-        origin = by_site.setdefault(line.site, _Origin(line))
+    def origin_at(line: TracedLine) -> PartingPoint:
+        origin = by_site.setdefault(line.site, PartingPoint(line))
         origin.ranks.add(line.rank)
         return origin
 
@@ -101,4 +95,4 @@ def origins(one: list[TracedLine], other: list[TracedLine]) -> list[Cause]:
             latest = ancestors
     found = sorted(by_site.values(), key=lambda it: -it.weight)
     steering = [origin for origin in found if origin.weight]  # and not a timer, say
-    return [origin.cause() for origin in steering or found]
+    return steering or found

@@ -1,16 +1,18 @@
-"""What differs between the run that went on and the one that was restored, likeliest cause first."""
+"""What differs between the run that went on and the one that was restored."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
 
 from ..launching.traces import Inventory, RankTrace
-from ..protocol import IN_A_LOOP, STREAMS, Variable, moment
+from ..protocol import ALIAS, IN_A_LOOP, STREAMS, Variable, moment
 from ..report import Cause
+from ..statements import is_fetched_ahead
+from . import fixes
+from .places import RunningLoop, fix_for, loop_of, running_loops
 
 # These exist to carry something from one step to a later one.
 STATEFUL = ("module", "optimizer", "scheduler", "scaler", "generator")
-_PLACES = ("loader", "iterator", "streams")
-_LOADER_FIX = "use rs.DataLoader, and register it"
 
 
 @dataclass
@@ -20,7 +22,10 @@ class Suspect:
     paths: list[str]
     was: Variable
     now: Variable | None
+    inventory: Inventory = field(repr=False, compare=False)  # that `was` is from
     is_rebound: bool = False  # its name was that of a registered object
+    loop: RunningLoop | None = None  # that assigns it
+    behind: int = 0  # how far it is, if it counts that loop's turns
     ranks: list[int] = field(default_factory=list)
     score: float = 0
 
@@ -31,49 +36,67 @@ class Suspect:
     @property
     def is_temporary(self) -> bool:
         """A variable that is not there after the load, so that reading it first would have raised."""
-        return self.now is None and self.paths[0].count("\t") == 1 and not self.is_rebound
+        return self.now is None and self.paths[0].count("\t") == 1
+
+    @property
+    def key(self) -> str:
+        """Its name in the frame, object or container that holds it."""
+        return self.paths[0].rpartition("\t")[2]
+
+    @property
+    def is_fetched_ahead(self) -> bool:
+        frame, is_data = self.was.frame, self.was.kind in ("tensor", "container")
+        return bool(frame and is_data and self.now and is_fetched_ahead(*frame, self.key))
+
+    @property
+    def lineage(self) -> list[Variable]:
+        """The value, then what holds it, and so on."""
+        paths = accumulate(self.paths[0].split("\t"), lambda path, key: f"{path}\t{key}")
+        return [self.inventory[path] for path in paths if path in self.inventory][::-1]
 
     def cause(self) -> Cause:
         was, now, name = self.was, self.now, self.was.label
+        subject = f"`{name}` ({was.where})" if was.where else f"`{name}`"
+        if self.loop and now:
+            site, loop = self.loop.site, self.loop.loop
+            text = f"{site} `{loop.header}` does not go on from its place after a restart"
+            if now.text != was.text:
+                text += f": `{name}` is {now.text} in the first step, and was {was.text}"
+            culprits = [name, site] if name == loop.counter else [site, name]
+            return Cause(culprits, text, fix_for(was, self.loop, self.inventory))
         if was.kind == "stock loader":
-            text = f"`{name}` ({was.where}) is a stock DataLoader, so a restart loses its place and its order"
-            return Cause([name], text, _LOADER_FIX)
+            text = f"{subject} is a stock DataLoader, so a restart loses its place and its order"
+            return Cause([name], text, fixes.OUR_LOADER)
         if was.kind == "streams":
             text = "the random streams are not where they were at this point of the run that went on"
-            return Cause(["the random streams"], text, "draw only inside a step or state.isolated()")
-        change = f"was {was.text} at the dump and is {now.text if now else 'not there'} after the load"
-        if now and now.text == was.text:
-            change = f"is {was.text} that differs after the load"
+            return Cause(["the random streams"], text, fixes.DRAW_INSIDE)
         if self.is_registered:
             text = f"`{name}` is registered, but differs by the time that training goes on"
-            return Cause([name], text, "make the load the last line of set-up")
+            return Cause([name], text, fixes.LOAD_LAST)
         if self.is_rebound:
-            text = f"`{name}` ({was.where}) is no longer the object that was registered, so it is not saved"
-            return Cause([name], text, "change the registered object in place, and never assign to its name")
+            text = f"{subject} is no longer the object that was registered, so it is not saved"
+            return Cause([name], text, fixes.IN_PLACE)
+        if self.is_fetched_ahead:
+            text = f"{subject} holds the batch that was fetched ahead for the next step, and is not saved"
+            return Cause([name], text, fixes.FETCHED_AHEAD)
         why = f"the registered {was.owner!r} does not restore it" if was.owner else "it is not registered"
-        where = f" ({was.where})" if was.where else ""
-        return Cause([name], f"`{name}`{where} {change}; {why}", self._fix())
+        fix = fixes.for_value(self.lineage, exists=now is not None and now.kind == was.kind)
+        return Cause([name], f"{subject} {self._lost()}; {why}", fix)
 
-    def _fix(self) -> str:
-        was = self.was
-        variable = was.label.rpartition(".")[2].partition("[")[0].strip("_")
-        register = f'state.register("{variable}", {variable if ", kept by " in was.where else was.label})'
-        in_place = self.now is not None and self.now.kind == was.kind
-        if was.where == "a setting of torch":
-            return "set it again after the load, from something that is saved"
-        if was.owner == "state.info":
-            return "give it its first value before the load, or with state.info.setdefault"
-        if was.kind in (*STATEFUL, "loader"):
-            return f"{register}, before the load" if in_place else f"make it before the load, and {register}"
-        if was.kind == "iterator":
-            return "take the items from a registered rs.DataLoader, or index them by state.steps_done"
-        if was.kind == "cache":
-            return "compute its values within `with state.isolated(label):`, from the arguments alone"
-        if was.owner and was.where.startswith("an attribute"):
-            return "save it in state_dict and load_state_dict; in a module, as a buffer or by get_extra_state"
-        if was.kind == "container" and in_place:
-            return f"{register}, before the load, and change it in place"
-        return "keep it in state.info, or in an object that you register"
+    def _lost(self) -> str:
+        """Its two values, in words."""
+        was, now = self.was, self.now
+        if now and now.text == was.text:
+            return f"is {was.text} that differs after the load"
+        return f"was {was.text} at the dump and is {now.text if now else 'not there'} after the load"
+
+
+def merged(by_rank: list[list[Suspect]]) -> list[Suspect]:
+    found: dict[str, Suspect] = {}
+    for rank, suspects in enumerate(by_rank):
+        for suspect in suspects:
+            found.setdefault(suspect.paths[0], suspect).ranks.append(rank)
+    return sorted(found.values(), key=lambda suspect: -suspect.score)
 
 
 def differences(was: Inventory, now: Inventory) -> list[Suspect]:
@@ -84,9 +107,8 @@ def differences(was: Inventory, now: Inventory) -> list[Suspect]:
             continue
         if parent in was and not _is_apart(entry, was[parent], now.get(parent)):
             continue
-        twin = was.get(f"registered\t{entry.label.rpartition('.')[2]}")
-        is_rebound = other is None and twin is not None and twin.kind == entry.kind
-        found.setdefault(entry.identity, Suspect([], entry, other, is_rebound)).paths.append(path)
+        is_rebound = other is not None and other.kind == ALIAS and entry.kind != ALIAS
+        found.setdefault(entry.identity, Suspect([], entry, other, was, is_rebound)).paths.append(path)
     return list(found.values())
 
 
@@ -120,30 +142,19 @@ def after_the_load(went_on: RankTrace, restored: RankTrace) -> list[Suspect]:
     return differences(went_on.inventories[name], restored.inventories[name])
 
 
-def ranked(went_on: RankTrace, restored: RankTrace, noise: Collection[str]) -> list[Suspect]:
-    suspects = after_the_load(went_on, restored)
-    if not (suspects and restored.start):
-        return []
-    first = next(iter(went_on.inventories.values()))
-    step_later = moment("reaching", restored.start["at"] + 1)
-    later, later_now = went_on.inventories.get(step_later, {}), restored.inventories.get(step_later, {})
-    for suspect in suspects:
-        was, now, path = suspect.was, suspect.now, suspect.paths[0]
-        clues = (
-            (2, not suspect.is_temporary),
-            (2, now is not None),
-            (6, suspect.is_rebound),
-            (2, now is not None and _mark(first, path) == now.mark),  # it is back at its first value
-            (1, _mark(later, path) != _mark(later_now, path)),  # the next step does not overwrite it
-            (3, now is not None and was.kind in (*STATEFUL, *_PLACES)),
-            (1, was.owner is not None),
-            (4, suspect.is_registered and was.kind != "container"),
-            (-1, was.kind == "container" or was.text.startswith("'")),
-            (-2, was.foreign),
-            (-8, path in noise),
-        )
-        suspect.score = sum(weight for weight, holds in clues if holds)
-    return sorted(suspects, key=lambda suspect: -suspect.score)
+def restarted_loops(was: Inventory, now: Inventory) -> Iterator[Suspect]:
+    """The variables of loops that are not where they were, when the first step after a load ends."""
+    for path, entry in was.items():
+        other = now.get(path)
+        if entry.frame and other and entry.mark != other.mark and (running := loop_of(entry, was)):
+            counts = entry.label == running.loop.counter and entry.text.isdigit() and other.text.isdigit()
+            behind = int(entry.text) - int(other.text) if counts else 0
+            yield Suspect([path], entry, other, was, loop=running, behind=behind)
+
+
+def loops_in_progress(went_on: RankTrace, at: int) -> list[RunningLoop]:
+    later = (it for name, it in went_on.inventories.items() if int(name.split()[1]) >= at)
+    return running_loops(next(chain(later, went_on.inventories.values()), {}))
 
 
 def stock_loaders(went_on: RankTrace, at: int) -> list[Suspect]:
@@ -151,7 +162,7 @@ def stock_loaders(went_on: RankTrace, at: int) -> list[Suspect]:
     loaders: dict[str, Suspect] = {}
     for path, entry in went_on.inventories.get(moment("leaving", at), {}).items():
         if entry.kind == "stock loader" and entry.text == IN_A_LOOP:
-            loaders.setdefault(entry.identity, Suspect([path], entry, entry))
+            loaders.setdefault(entry.identity, Suspect([path], entry, entry, {}))
     return list(loaders.values())
 
 
@@ -167,9 +178,10 @@ def latent(went_on: RankTrace, restarts: Iterable[RankTrace]) -> list[tuple[Rank
         shared = [name for name in restored.inventories if name in went_on.inventories]
         for suspect in after_the_load(went_on, restored):
             path = suspect.paths[0]
-            marks = {_mark(inventory, path) for inventory in went_on.inventories.values()} - {None}
+            marks = {mark_of(inventory, path) for inventory in went_on.inventories.values()} - {None}
             if any(
-                _mark(went_on.inventories[it], path) == _mark(restored.inventories[it], path) for it in shared
+                mark_of(went_on.inventories[it], path) == mark_of(restored.inventories[it], path)
+                for it in shared
             ):
                 rebuilt.update(suspect.paths)
             elif suspect.was.kind in STATEFUL and suspect.now and not suspect.was.foreign and len(marks) > 1:
@@ -185,5 +197,5 @@ def bystanders(went_on: RankTrace, restarts: Iterable[RankTrace]) -> list[str]:
     )
 
 
-def _mark(inventory: Inventory, path: str) -> str | None:
+def mark_of(inventory: Inventory, path: str) -> str | None:
     return inventory[path].mark if path in inventory else None

@@ -9,15 +9,17 @@ from typing import Any, NoReturn
 import psutil
 
 from ...snapshot import PathLike, is_url, normalise
-from ..protocol import HELD, LaunchPlan, TracedLine
+from ..protocol import HELD, PROGRESS, LaunchPlan, TracedLine
 from .source import callers_site
+
+_PROGRESS_SECONDS = 0.2
 
 
 class Journal:
     def __init__(self, folder: Path, plan: LaunchPlan) -> None:
         self._folder, self._plan = folder, plan
         self.is_held = False
-        self._forks = 0
+        self._forks, self._next_progress = 0, 0.0
         self._name = ""  # of this process among the forks of the one that trains
         if plan.lines is not None:
             os.register_at_fork(before=self._count_fork, after_in_child=self._rename)
@@ -25,6 +27,11 @@ class Journal:
     def record(self, kind: str, **fields: Any) -> None:
         with open(self._folder / f"{os.getpid()}.jsonl", "a") as file:
             file.write(json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n")
+
+    def tell_progress(self, place: str) -> None:
+        if time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            (self._folder / PROGRESS).write_text(place)
 
     def record_line(self, line: TracedLine) -> None:
         self.record("line", line=line._replace(process=self._name), parent=os.getppid())

@@ -74,3 +74,9 @@ def place_of(value: Any) -> object:
             warnings.simplefilter("ignore", DeprecationWarning)
             return value.__reduce__()[1:]
     return batches_given(value)
+
+
+def saves_itself(value: object) -> bool:
+    """Whether the user has given its class a `state_dict`."""
+    methods = {"state_dict", "get_extra_state"}
+    return any(methods & vars(base).keys() and is_users_class(base) for base in type(value).__mro__)

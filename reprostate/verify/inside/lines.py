@@ -17,10 +17,10 @@ from ...internals.modules import buffers_of, children_of, parameters_of
 from ...introspect import is_users_file
 from ...seeds import GLOBAL_GENERATORS
 from ..protocol import STREAMS, TracedLine
+from ..statements import Statement, short, statements
 from .kinds import CODE, held_by, is_machinery, kind_of
 from .marks import Marker
-from .source import short, users_frames
-from .statements import Statement, statements
+from .source import users_frames
 
 _MARKER = Marker(limit=64, depth=3)
 _TIMES = 4  # executions of one statement that are followed in each period
@@ -55,7 +55,8 @@ class LineTracer:
         while self.frames:
             followed = self.frames.pop()
             followed.frame.f_trace = None
-            followed.close(0)
+            if self.everything:  # otherwise a call that leads to the step would hide the lines in it
+                followed.close(0)
 
     def _enter(self, frame: FrameType, *event: object) -> Any:
         code = frame.f_code
@@ -101,7 +102,9 @@ class _Frame:
                 for name, mark in after.items()
                 if name in statement.writes or self.before.get(name) != mark
             }
-            if statement.returns and self.tracer.everything:
+            if not self.tracer.everything:  # a module's attribute is in no mark
+                wrote |= {name: "" for name in statement.writes if "." in name}
+            elif statement.returns:
                 wrote["return"] = _mark(returned)
             # Only a statement that moves the streams has read them.
             read = {name: mark for name, mark in self.before.items() if name != STREAMS or name in wrote}
@@ -117,7 +120,7 @@ class _Frame:
             found = (self._resolve(name) for name in names)
             marks = {name: _mark(it) for name, it in found if it is not _MISSING and not isinstance(it, CODE)}
         elif engine:
-            marks = {name: _mark(obj) for name, obj in engine.registry.objects.items()}
+            marks = {name: _mark(obj) for name, obj in engine.registry.everything.items()}
         if engine:  # until then, they are seeded by the system in every script
             marks[STREAMS] = "+" + _MARKER.whole(engine.streams.states())
         return marks

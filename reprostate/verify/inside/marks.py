@@ -28,7 +28,7 @@ class Marker:
     Args:
         limit: Of a longer container or a larger tensor, only a sample is taken.
         depth: How many objects deep to look into attributes.
-        grads: Whether a module's gradients count.
+        grads: Whether a module's gradients count, and which of its parameters get one.
     """
 
     def __init__(self, limit: int | None = None, depth: int = 3, grads: bool = True) -> None:
@@ -93,7 +93,7 @@ class Marker:
             return value.module, value.updates
         if kind == "module":
             parameters = list(nn.Module.parameters(value))
-            grads = [parameter.grad for parameter in parameters] if self._grads else ()
+            grads = [(it.requires_grad, it.grad) for it in parameters] if self._grads else ()
             return parameters, list(nn.Module.buffers(value)), grads
         if is_optimizer(value):
             value = vars(value).get("optim", value)  # a partitioned one keeps its share here

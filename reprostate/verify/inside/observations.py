@@ -4,8 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import nn
+
 from ...capture import FOREIGN, SAMPLER, has_state_dict
 from ...engine import Engine
+from ...internals.modules import buffers_of, parameters_of, submodules
 from ...snapshot import Tagged
 from ..protocol import INFO
 from .kinds import held_by, kind_of
@@ -15,23 +19,33 @@ _EXACT, _ROUGH = Marker(), Marker(limit=64, depth=2)
 
 
 def observe(
-    engine: Engine, trees: Mapping[str, Any] | None, only_trees: bool = False
-) -> dict[str, dict[str, str]]:
-    """Marks by grade, then by "object" or "object\\tpart".
+    engine: Engine, trees: Mapping[str, Any] | None, kind: str, products: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """The `objects` that were observed; and their marks by grade, then by "object" or "object\\tpart".
 
     - `bits` must be equal in any two runs.
-    - `plain` values and all of `info` may be timers.
+    - `plain` values, all of `info` and the `products` may be timers.
     - `hints` are the attributes of objects that only their own code can describe. That code runs in
-      a dump anyway, and `trees` is what it gave.
+      a dump anyway, and `trees` is what it gave. A record of the `kind` "dump" has nothing else.
     """
-    marks: dict[str, dict[str, str]] = {"bits": {}, "plain": {}, "hints": {}}
+    marks: dict[str, Any] = {
+        "objects": [*(products or ())],
+        "bits": {},
+        "plain": dict(products or {}),
+        "hints": {},
+    }
     for name, obj in engine.registry.everything.items():
+        tree = (trees or {}).get(name)
         if _describes_itself(obj):
             marks["hints"].update((key, _ROUGH.whole(part)) for key, part in _parts(name, held_by(obj)))
-            if trees is None or name not in trees:
+            if (obj := tree) is None:
                 continue
-            obj = trees[name]
-        elif only_trees:
+        elif kind != "reached" and isinstance(obj, nn.Module) and isinstance(tree, Tagged):
+            marks["plain"].update((key, _EXACT.whole(part)) for key, part in _extra_state(name, obj, tree))
+        elif kind == "dump":
+            continue
+        marks["objects"].append(name)
+        if kind == "dump" and obj is not tree:
             continue
         for key, part in _parts(name, obj):
             bits, plain = (None, _EXACT.whole(part)) if name == INFO else _EXACT.split(part)
@@ -40,6 +54,13 @@ def observe(
             if not kind_of(part):
                 marks["plain"][key] = plain
     return marks
+
+
+def as_logged(value: Any) -> str:
+    """Short, and equal only for equal values."""
+    text = repr(value.item() if isinstance(value, torch.Tensor) and value.ndim == 0 else value)
+    is_exact = len(text) <= 40 and "tensor" not in text
+    return text if is_exact else f"a {type(value).__name__} ({_EXACT.whole(value)[:8]})"
 
 
 def final_trees(engine: Engine) -> dict[str, Any]:
@@ -63,6 +84,17 @@ def _describes_itself(obj: object) -> bool:
     if FOREIGN.accepts(obj):
         return True
     return not kind_of(obj) and (has_state_dict(obj) or SAMPLER.accepts(obj))
+
+
+def _extra_state(name: str, module: nn.Module, tree: Tagged) -> Iterator[tuple[str, Any]]:
+    """What a module's `state_dict` holds besides its parameters and buffers."""
+    tables = (
+        (prefix, table(it)) for prefix, it in submodules(module) for table in (parameters_of, buffers_of)
+    )
+    tensors = {prefix + key for prefix, table in tables for key, _ in table.items()}
+    for key, part in tree.value.items() if isinstance(tree.value, dict) else ():
+        if key not in tensors:
+            yield from _parts(f"{name}\t{key}", part)
 
 
 def _parts(key: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:

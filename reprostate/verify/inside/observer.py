@@ -1,15 +1,17 @@
 """Tell a `Watch` what the script's State does, in this process only."""
 
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import live
 from ...engine import Engine
 from ...observers import Dump, Load, Observer, subscribe
-from ..protocol import TAKEN, VARIABLE
+from ..protocol import LOGS, TAKEN, VARIABLE
 from .source import adopt_caller
 from .watch import Watch
 
@@ -64,7 +66,15 @@ class _WatchObserver(Observer):
     def after_load(self, engine: Engine, load: Load) -> None:
         if self._watch.active():
             self._watch.counts.update(load.notes.get(VARIABLE, {}) if load.whole else {})
-            self._watch.loaded(engine, load.whole)
+            self._watch.loaded(engine, load.whole, load.path)
+
+    def logged(self, engine: Engine, stream: str, values: Mapping[str, Any]) -> None:
+        if self._watch.active():
+            self._watch.logged(engine, f"{LOGS[0]}\t{stream}" if stream else LOGS[0], values)
+
+    def scored(self, engine: Engine, score: float) -> None:
+        if self._watch.active():
+            self._watch.logged(engine, LOGS[1], {"score": score})
 
     def snapshot_opened(self) -> None:
         if (engine := live.engine()) and self._watch.active():

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -18,9 +19,10 @@ from ...data import parts_of
 from ...engine import Engine
 from ...internals.progress import MODULE_BOOKKEEPING, forward_hooks
 from ...introspect import Edge, Node, cells, closure, defaults, is_users_class, is_users_file, walk
-from ..protocol import STREAMS
+from ..protocol import SETTING, STREAMS
+from ..statements import short
 from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of
-from .source import short, stack, users_frames, users_modules
+from .source import stack, users_frames, users_modules
 
 Put = Callable[[str, Any], object]
 
@@ -50,6 +52,14 @@ class Reached(NamedTuple):
     put: Put | None = None  # sets one of the parent's keys, even one that it lacks
     owner: str | None = None
     foreign: bool = False
+    frame: FrameType | None = None  # that it is a variable of
+
+
+@dataclass(frozen=True)
+class RegisteredAs:
+    """Stands for a registered object wherever else the script holds it."""
+
+    name: str
 
 
 class Scope(NamedTuple):
@@ -59,12 +69,13 @@ class Scope(NamedTuple):
     put: Put | None
     label: Callable[[str], str] = str
     where: str | None = None
+    frame: FrameType | None = None
 
 
 def reach(engine: Engine, extra: dict[str, Any]) -> tuple[list[Reached], dict[str, Put | None]]:
     """Nearest first; and by path, how to set what each holds."""
     registered = engine.registry.everything
-    owned = set(map(id, registered.values()))
+    owned = {id(obj): RegisteredAs(name) for name, obj in registered.items()}
     roots = {f"registered\t{name}": obj for name, obj in registered.items()} | dict(_roots(extra))
     puts: dict[str, Put | None] = {}
 
@@ -83,10 +94,11 @@ def reach(engine: Engine, extra: dict[str, Any]) -> tuple[list[Reached], dict[st
             foreign = parent.foreign or _is_foreign(value)
             is_torchs = bool(kind_of(value)) and not is_users_class(type(value))
             for key, it in scope.values.items():
-                if not key.startswith("__") and type(it) is not ModuleType and id(it) not in owned:
+                if not key.startswith("__") and type(it) is not ModuleType:
+                    it = owned.get(id(it), it)
                     theirs = foreign or (is_torchs and key.startswith("_") and is_atom(it))
                     path, label = f"{node.path}\t{key}", scope.label(key)
-                    via = Reached(path, label, where, it, scope.put, parent.owner, theirs)
+                    via = Reached(path, label, where, it, scope.put, parent.owner, theirs, scope.frame)
                     yield Edge(f"\t{key}", key, it, via)
 
     nodes = islice(walk(roots, members, visits=_MOST_VISITS), _MOST_NODES)
@@ -123,7 +135,8 @@ def _roots(extra: dict[str, Any]) -> Iterator[tuple[str, Scope]]:
     for names in {**running, **{id(vars(it)): vars(it) for it in users_modules()}}.values():
         module, where = names.get("__name__", ""), short(names.get("__file__") or "<string>")
         prefix = "" if id(names) in running else f"{module.rpartition('.')[2]}."
-        yield f"module {module}", Scope(dict(names), names.__setitem__, partial(operator.add, prefix), where)
+        label, top = partial(operator.add, prefix), next((it for it in frames if it.f_locals is names), None)
+        yield f"module {module}", Scope(dict(names), names.__setitem__, label, where, top)
     # In `Training().run()`, only a library's frame holds the script's object.
     methods = (it for it in stack() if it.f_code.co_varnames[:1] == ("self",) and it not in frames)
     held = (frame.f_locals.get("self") for frame in methods)
@@ -133,7 +146,7 @@ def _roots(extra: dict[str, Any]) -> Iterator[tuple[str, Scope]]:
     settings = {name: get() for name, (get, _) in _SETTINGS.items()}
     yield (
         "settings",
-        Scope(settings, lambda name, value: _SETTINGS[name][1](value), where="a setting of torch"),
+        Scope(settings, lambda name, value: _SETTINGS[name][1](value), where=SETTING),
     )
 
 
@@ -146,7 +159,7 @@ def _frame(frame: FrameType) -> Scope:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
     where = f"{short(frame.f_code.co_filename)}, in {frame.f_code.co_name}"
-    return Scope(dict(frame.f_locals), put, where=where)
+    return Scope(dict(frame.f_locals), put, where=where, frame=frame)
 
 
 def _inside(value: Any, label: str) -> Scope | None:

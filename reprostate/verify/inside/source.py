@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 
 from ...introspect import adopt, is_ours, is_users_file
+from ..statements import short
 
 _unrelated: set[ModuleType] = set()
 
@@ -20,9 +21,16 @@ def adopt_caller() -> None:
         package = sys.modules.get(name)
         for prefix in [folder + os.sep for folder in getattr(package, "__path__", ())] or [filename]:
             adopt(prefix)
+        _users_modules.cache_clear()
 
 
 def users_modules() -> list[ModuleType]:
+    return _users_modules(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _users_modules(imported: int) -> list[ModuleType]:
+    """torch alone brings thousands, so they are sifted again only after an import."""
     modules = (it for it in list(sys.modules.values()) if type(it) is ModuleType and it not in _unrelated)
     files = {module: vars(module).get("__file__") for module in modules}
     return [
@@ -44,6 +52,7 @@ def disown_unrelated_modules() -> None:
         if isinstance(name, str) and (module := unseen.pop(name, None)):
             values += vars(module).values()
     _unrelated.update(unseen.values())
+    _users_modules.cache_clear()
 
 
 def stack() -> Iterator[FrameType]:
@@ -56,12 +65,6 @@ def stack() -> Iterator[FrameType]:
 def users_frames() -> list[FrameType]:
     """Innermost first."""
     return [frame for frame in stack() if is_users_file(frame.f_code.co_filename)]
-
-
-@cache
-def short(filename: str) -> str:
-    relative = os.path.relpath(filename)
-    return os.path.basename(filename) if relative.startswith(os.pardir) else relative
 
 
 def callers_site() -> str | None:

@@ -13,14 +13,15 @@ from ... import live, ranks
 from ...engine import Engine
 from ...snapshot import PathLike
 from ..protocol import TAKEN, UNITS, LaunchPlan, moment
-from .inventory import carry, inventory, keep
+from .carrying import carry, keep
+from .clocks import pause_at_clocks
+from .inventory import inventory
 from .journal import Journal
 from .lines import LineTracer
-from .observations import final_trees, is_between_epochs, observe
+from .observations import as_logged, final_trees, is_between_epochs, observe
+from .products import Products
 from .source import callers_site
-
-# Observing may take this long, plus this share of the run; beyond that, positions are passed over.
-_FREE_SECONDS, _SHARE = 2.0, 0.15
+from .survey import Allowance, Survey
 
 
 class Watch:
@@ -33,7 +34,10 @@ class Watch:
         self._process: int | None = None
         self._rank, self._world = 0, 1
         self._observed = None if self.plan.observe is None else set(self.plan.observe)
-        self._began, self._spent = time.perf_counter(), 0.0
+        self._allowance = Allowance(seconds=2, share=0.15)  # beyond which positions are not observed
+        self._survey = Survey(self.extra) if self.plan.survey else None
+        self._products, self._made = Products(self.plan.directory), dict[str, str]()
+        self._furthest = 0  # loading the best snapshot takes the position back, but not the log
         self._start: int | None = None  # where training began or went on
         self._left: int | None = None
         self._dumped: int | None = None
@@ -41,6 +45,8 @@ class Watch:
         self._kill: int | None = None  # the dump that the kill will follow
         self._trained: weakref.ref[Engine] | None = None
         self._tracer: LineTracer | None = None
+        if self.plan.pause:
+            pause_at_clocks(self.plan.pause)
         if self.plan.lines is not None:
             self._follow(everything=True)
 
@@ -80,11 +86,9 @@ class Watch:
             self._pass(at)
         self._stop_if_due(engine, at)
         if self._start is None:
-            self._start = at
-            self.journal.record("start", **self._place(engine))
+            self._begin(engine, at)
         if at == plan.focus and plan.donor:
-            paths = plan.carry.get(str(self._rank), ())
-            carry(engine, self.extra, Path(plan.donor) / f"{self._rank}.kept", paths)
+            carry(engine, self.extra, Path(plan.donor) / f"{self._rank}.kept", plan)
         elif at == plan.focus:
             keep(engine, self.extra, self.folder / f"{self._rank}.kept")
         self._inventory(engine, moment("leaving", at), at == self._start)
@@ -94,8 +98,10 @@ class Watch:
         if self.unit != "step":
             self._pass(at - 1)
         if self._start is None:
-            self._start = at - 1
-            self.journal.record("start", **self._place(engine) | {"at": at - 1, "step": at - 1})
+            self._begin(engine, at - 1)
+        self._furthest = max(self._furthest, at)
+        if self._rank == 0:
+            self.journal.tell_progress("{word} {step}".format_map(self._place(engine)))
         self._observe(engine, "reached", trees, urgent=self._dumped == at - 1)
         last = at == self.plan.last or self._is_due(at)
         self._inventory(engine, moment("reaching", at), last or at == self._start + 1)
@@ -108,13 +114,16 @@ class Watch:
         if self._is_due(at := self.position(engine)):
             self._stop(engine, "killed")
         self._inventory(engine, moment("before", at))
+        self._look_at_products(engine)
 
     def dumped(self, engine: Engine, trees: Mapping[str, Any] | None) -> None:
         at, plan = self.position(engine), self.plan
         self._inventory(engine, moment("after", at))
         if self.unit == "dump":
             self.reached(engine, trees)
-        self._observe(engine, "dump", trees, urgent=True, site=callers_site(), edge=is_between_epochs(engine))
+        away = self._survey.away(engine) if self._survey and self._start is not None else {}
+        edge = is_between_epochs(engine)
+        self._observe(engine, "dump", trees, urgent=True, site=callers_site(), edge=edge, away=away)
         earlier, self._dumped = self._dumped, at
         if self._kill is None and plan.kill is not None and at >= plan.kill and at > (self._start or 0):
             self._kill = at
@@ -124,11 +133,19 @@ class Watch:
             self._until = at
         self._rest(engine)
 
-    def loaded(self, engine: Engine, whole: bool) -> None:
+    def loaded(self, engine: Engine, whole: bool, path: str | None = None) -> None:
+        if path and whole:
+            self._products.resumed(path)
         self.journal.record("load", whole=whole, site=callers_site(), **self._place(engine))
         if whole:
-            self._left = None
+            self._left, self._furthest = None, max(self._furthest, self.position(engine))
             self._rest(engine)
+
+    def logged(self, engine: Engine, name: str, values: Mapping[str, Any]) -> None:
+        inside = bool({"step", "interval"}.intersection(engine.clock.inside))
+        slot = 2 * max(self.position(engine), 0 if inside else self._furthest) + inside
+        texts = {f"{name}\t{key}": as_logged(value) for key, value in values.items()}
+        self.journal.record("log", slot=slot, values=texts, **self._place(engine))
 
     def exit(self) -> None:
         if self._process == os.getpid() and not self.journal.is_held and (engine := live.engine()):
@@ -138,15 +155,30 @@ class Watch:
 
     def _leave(self, earlier: BaseException | None) -> None:
         """A shell's pipe hides the exit status, so an exception that nobody caught is recorded."""
-        self.exit()
-        if self._process == os.getpid() and (error := getattr(sys, "last_value", None)) is not earlier:
+        error = getattr(sys, "last_value", None)
+        try:
+            self.exit()
+        except Exception as late:  # that of a dump in the background
+            error = late
+        if self._process == os.getpid() and error is not earlier:
             self.journal.record("crash", text=f"ended with an uncaught {type(error).__name__}")
 
+    def _begin(self, engine: Engine, at: int) -> None:
+        """Training begins, or goes on after a restart."""
+        self._start, place = at, self._place(engine)
+        place |= {} if at == place["at"] else {"at": at, "step": at}
+        marks = observe(engine, None, "reached") if self.plan.unit is None else None
+        self.journal.record("start", marks=marks, replicas=engine.replicas is not None, **place)
+        if self._survey:
+            self._survey.begin(engine)
+        time.sleep(self.plan.pause)
+
     def _rest(self, engine: Engine) -> None:
-        """A dump or a load is over. A script without steps goes on from here."""
-        if self.unit != "step":
+        """A dump or a load is over. A script goes on from here if it has no steps, or no more of them."""
+        at, plan = self.position(engine), self.plan
+        if self.unit != "step" or (at == plan.last and at != self._until):
             self.leaving(engine)
-        if self.position(engine) == self.plan.focus and not self._tracer and not self.plan.carry:
+        if at == plan.focus and not (self._tracer or plan.carry or plan.advance):
             self._follow(everything=False)
 
     def _pass(self, at: int) -> None:
@@ -172,8 +204,16 @@ class Watch:
 
     def _end(self, engine: Engine, why: str) -> None:
         self._unfollow()
-        marks = None if why == "killed" else observe(engine, final_trees(engine))
+        marks = None
+        if why != "killed":
+            self._look_at_products(engine)
+            marks = observe(engine, final_trees(engine), "end", self._made)
         self.journal.record("end", why=why, marks=marks, **self._place(engine))
+
+    def _look_at_products(self, engine: Engine) -> None:
+        if self._rank == 0:
+            engine.wait()
+            self._made = self._products.marks()
 
     def _place(self, engine: Engine) -> dict[str, Any]:
         at = self.position(engine)
@@ -184,13 +224,13 @@ class Watch:
     def _observe(self, engine: Engine, kind: str, trees: Any, urgent: bool, **fields: Any) -> None:
         place, began = self._place(engine), time.perf_counter()
         if self._observed is None:
-            wanted = self._spent < _FREE_SECONDS + (began - self._began) * _SHARE * (1.5 if urgent else 1)
+            wanted = self._allowance.is_left(1.5 if urgent else 1)
         else:
             wanted = place["at"] in self._observed
         if wanted or kind == "dump":
-            marks = observe(engine, trees, only_trees=kind == "dump") if wanted else None
+            marks = observe(engine, trees, kind, self._made if kind == "dump" else None) if wanted else None
             self.journal.record(kind, marks=marks, **place, **fields)
-            self._spent += time.perf_counter() - began
+            self._allowance.spent += time.perf_counter() - began
 
     def _inventory(self, engine: Engine, name: str, useful: bool = False) -> None:
         """A launch that will be killed, or was, picks its own moments; the one it is compared to is told."""

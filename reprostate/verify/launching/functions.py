@@ -8,6 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from ...state import State
 from ..inside import observer
 from ..inside.source import disown_unrelated_modules
 from .launcher import Process, Starter
+from .traces import Conditions
 
 
 class _Child:
@@ -27,21 +29,27 @@ class _Child:
         return self._process.exitcode
 
 
-def function_starter(script: Callable[[str], object]) -> Starter:
-    """`script` gets what `{dir}` stands for. A fork costs no imports, but no accelerator survives one."""
+def function_starter(script: Callable[..., object]) -> Starter:
+    """`script` gets what `{dir}` stands for, and `ranks=` if they are asked about.
+
+    A fork costs no imports, but no accelerator survives one.
+    """
     forks = sys.platform == "linux" and not torch.accelerator.is_available()
     context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
     if forks:
         for name in ("torch._dynamo", "reprostate.run"):
             importlib.import_module(name)  # or each child would
 
-    def start(directory: str, variables: Mapping[str, str], output: Path) -> Process:
-        return _Child(context.Process(target=_run, args=(script, directory, variables, output)))
+    def start(conditions: Conditions, variables: Mapping[str, str], output: Path) -> Process:
+        call = partial(
+            script, conditions.directory, **({"ranks": conditions.ranks} if conditions.ranks else {})
+        )
+        return _Child(context.Process(target=_run, args=(call, variables, output)))
 
     return start
 
 
-def _run(script: Callable[[str], object], directory: str, variables: Mapping[str, str], output: Path) -> None:
+def _run(script: Callable[[], object], variables: Mapping[str, str], output: Path) -> None:
     os.setsid()
     gc.freeze()  # a collection would copy every page of the parent
     os.environ.update(variables)
@@ -54,4 +62,4 @@ def _run(script: Callable[[str], object], directory: str, variables: Mapping[str
     State.reset()
     disown_unrelated_modules()
     observer.attach()
-    script(directory)
+    script()

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import psutil
 
-from ..protocol import HELD, TAKEN, VARIABLE, LaunchPlan
+from ..protocol import HELD, PROGRESS, TAKEN, VARIABLE, LaunchPlan
 from .traces import Conditions, Launch, read_records, traces_of
 
 _BOOT = str(Path(__file__).parent.with_name("boot"))
@@ -33,18 +33,29 @@ class Process(Protocol):
     def poll(self) -> int | None: ...
 
 
-# Starts the script, given what `{dir}` stands for, variables to add, and the file for its output.
-Starter = Callable[[str, Mapping[str, str], Path], Process]
+class ProgressListener:
+    """Hears how far the launches have come."""
+
+    def begin(self, number: int, why: str) -> None:
+        """A launch begins."""
+
+    def reach(self, place: str) -> None:
+        """It has come to a place such as "step 12"."""
+
+
+# Starts the script, given its conditions, variables to add, and the file for its output.
+Starter = Callable[[Conditions, Mapping[str, str], Path], Process]
 
 
 def command_starter(command: Sequence[str]) -> Starter:
-    def start(directory: str, variables: Mapping[str, str], output: Path) -> Process:
+    def start(conditions: Conditions, variables: Mapping[str, str], output: Path) -> Process:
         path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
         environment = {**os.environ, **variables, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
         environment.pop(TAKEN, None)
+        words = [it.replace("{ranks}", str(conditions.ranks or "{ranks}")) for it in command]
         with open(output, "ab") as file:
             return subprocess.Popen(
-                [word.replace("{dir}", directory) for word in command],
+                [word.replace("{dir}", conditions.directory) for word in words],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -58,10 +69,8 @@ def command_starter(command: Sequence[str]) -> Starter:
 class Launcher:
     """A temporary folder with the launches of one script."""
 
-    def __init__(
-        self, start: Starter, timeout: float, tell: Callable[[str], object] = lambda _: None
-    ) -> None:
-        self._start, self._timeout, self._tell = start, timeout, tell
+    def __init__(self, start: Starter, timeout: float, progress: ProgressListener | None = None) -> None:
+        self._start, self._timeout, self._progress = start, timeout, progress or ProgressListener()
         self._scratch = tempfile.TemporaryDirectory(prefix="verify-", ignore_cleanup_errors=True)
         self._root, self._count = Path(self._scratch.name).resolve(), 0
         self._running: Process | None = None
@@ -76,9 +85,9 @@ class Launcher:
         finally:
             self._scratch.cleanup()
 
-    def conditions(self, directory: str | None = None) -> Conditions:
+    def conditions(self, directory: str | None = None, ranks: int | None = None) -> Conditions:
         """New ones for the next launch; a restart keeps its directory."""
-        return Conditions(self._count + 1, directory or str(self._root / f"run{self._count}"))
+        return Conditions(self._count + 1, directory or str(self._root / f"run{self._count}"), ranks)
 
     def save(self, launch: Launch) -> Path:
         """Keep the directory as this launch left it."""
@@ -88,8 +97,8 @@ class Launcher:
         self, why: str, plan: LaunchPlan, conditions: Conditions, contents: Path | None = None
     ) -> Launch:
         """Start with an empty directory, or with saved contents."""
-        self._tell(why)
         self._count += 1
+        self._progress.begin(self._count, why)
         folder, directory = self._root / str(self._count), conditions.directory
         folder.mkdir()
         shutil.rmtree(directory, ignore_errors=True)
@@ -103,21 +112,23 @@ class Launcher:
             "TMPDIR": str(self._root / "tmp"),  # a process that is killed removes nothing
         }
         began = time.time()
-        trouble = self._supervise(folder, directory, variables)
+        trouble = self._supervise(folder, conditions, variables)
         seconds, processes = time.time() - began, read_records(folder)
         said = {it["kind"]: it["text"] for records in processes.values() for it in records if "text" in it}
         trouble = said.get("refused") or trouble or said.get("crash")
         if trouble:  # where a crash left the state says nothing of the training
             processes = {pid: [it for it in some if it["kind"] != "end"] for pid, some in processes.items()}
         ranks = traces_of(processes)
+        for trace in () if trouble else ranks:
+            trace.close()
         startup = ranks[0].start["time"] - began if ranks and ranks[0].start else seconds
         return Launch(folder, conditions, ranks, seconds, startup, trouble, _tail(folder / "output"))
 
-    def _supervise(self, folder: Path, directory: str, variables: Mapping[str, str]) -> str | None:
+    def _supervise(self, folder: Path, conditions: Conditions, variables: Mapping[str, str]) -> str | None:
         deadline = time.monotonic() + self._timeout
         (folder / "output").touch()
         try:
-            process = self._running = self._start(directory, variables, folder / "output")
+            process = self._running = self._start(conditions, variables, folder / "output")
         except OSError as error:
             return f"could not be started: {error}"
         try:
@@ -127,7 +138,9 @@ class Launcher:
                     return None
                 if time.monotonic() > deadline:
                     return f"did not end within the time limit of {self._timeout:g} s"
-                time.sleep(0.01)
+                with suppress(OSError):
+                    self._progress.reach((folder / PROGRESS).read_text())
+                time.sleep(0.025)
         finally:
             self._kill()
         if status < 0:
@@ -140,7 +153,10 @@ class Launcher:
                 for victim in victims:
                     with suppress(psutil.Error):
                         end(victim)
-            time.sleep(0.005)
+            for _ in range(20):  # a look at all the machine's processes costs more than this wait
+                time.sleep(0.005)
+                if not self._running or self._running.poll() is not None:
+                    break
         self._running = None
 
     def _processes(self) -> set[psutil.Process]:

@@ -33,6 +33,11 @@ class RankTrace:
     def end(self) -> Record | None:
         return next(reversed(self.all("end")), None)
 
+    def close(self) -> None:
+        """A process that leaves by `os._exit` records no end."""
+        if not self.end and (places := self.all("start", "reached", "dump", "load")):
+            self.records.append(places[-1] | {"kind": "end", "why": "exit", "marks": None})
+
     @property
     def furthest(self) -> int:
         return max((record["at"] for record in self.all("start", "reached", "dump", "end")), default=0)
@@ -42,9 +47,14 @@ class RankTrace:
         """A script that goes back to an earlier snapshot comes to a position more than once."""
         found = defaultdict(list)
         for record in self.records:
-            if record.get("marks"):
+            if record.get("marks") and record["kind"] != "start":
                 found[record["kind"], record["at"]].append(record)
         return dict(found)
+
+    @cached_property
+    def logged(self) -> dict[tuple[int, str], Record]:
+        """The last record of each key in each slot."""
+        return {(record["slot"], key): record for record in self.all("log") for key in record["values"]}
 
     @cached_property
     def inventories(self) -> dict[str, Inventory]:
@@ -62,6 +72,7 @@ class Conditions:
 
     hash_seed: int
     directory: str
+    ranks: int | None = None  # what `{ranks}` stands for
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,11 @@ class Launch:
     @property
     def main(self) -> RankTrace:
         return self.ranks[0]
+
+    def pairs(self, other: "Launch") -> list[tuple[RankTrace, RankTrace]]:
+        """The ranks that should agree. Of launches on two numbers of processes, only the first ranks do."""
+        pairs = list(zip(self.ranks, other.ranks, strict=False))
+        return pairs if self.conditions.ranks == other.conditions.ranks else pairs[:1]
 
     @property
     def lines(self) -> list[TracedLine]:

@@ -1,0 +1,1 @@
+"""Where two launches differ, and which differences count."""

@@ -1,0 +1,85 @@
+"""The advice that a report gives. A test follows each piece of it, and finds the script exact."""
+
+import re
+
+from ..protocol import ALIAS, INFO, SETTING, Variable
+
+INTO_INFO = "keep it in state.info, or in an object that you register"
+IN_PLACE = (
+    "change the registered object in place, and never assign to its name; or register one for each phase"
+)
+OUR_LOADER = "use rs.DataLoader, and register it"
+BATCHES = "take the batches from a registered rs.DataLoader, which keeps its order and its place"
+SKIP_DONE = 'count the finished turns in state.info["done"], and leave them out: `items[state.info["done"]:]`'
+CHOOSE_AGAIN = "choose it anew at each step, by state.steps_done or by a flag in state.info"
+ONCE = (
+    "a restart enters the loop anew, so run it only where an epoch begins, "
+    "as under `if loader.position == 0:`, or move it to the epoch's end"
+)
+DRAW_INSIDE = "draw only inside a step or state.isolated()"
+LOAD_LAST = "make the load the last line of set-up"
+LOAD_WHOLE = "resume with state.load(path), without only="
+BEFORE_THE_LOAD = "move it to before the load"
+BEFORE_THE_DUMP = "move it to before the dump"
+OR_ISOLATE = ", or into `with state.isolated(label):`"
+ONLY_READ = "make state_dict only read, and return copies"
+FETCHED_AHEAD = (
+    'keep the batch that is fetched ahead in state.info["batch"], and fetch the first one before the load; '
+    "or fetch each batch inside the step that uses it"
+)
+FIXED_END = "end at a count that every start agrees on, as in `while state.steps_done < steps`"
+DUMP_FIRST = "dump before that code changes anything, and write what it makes to another path"
+REPLICAS = "create it with rs.State(seed, replicas=N), and take each step's batches from state.accumulate"
+BY_REPLICAS = "use the number of replicas in place of the world size, and state.average to combine values"
+OVER_REPLICAS = "combine the values of a step's passes with state.average, and keep nothing else of them"
+DERIVE_SEED = "derive it from the State's seed: use state.generator(name) or state.numpy_generator(name)"
+GIVE_SEED = (
+    "create the State before it, or give it a seed, such as state.generator(name) or "
+    "state.numpy_generator(name), or fix its order"
+)
+BY_SOURCE = {
+    "the clock": "decide by state.steps_done, and seed with a constant or rs.recorded_seed(directory)",
+    "hash order": "iterate over sorted(...), and use zlib.crc32 or hashlib in place of hash()",
+    "the order of a directory": "sort the names",
+}
+
+_OWN_STATE = ("module", "optimizer", "scheduler", "scaler", "generator", "loader")
+
+
+def for_value(lineage: list[Variable], exists: bool) -> str:
+    """`lineage` is a lost value and then its holders. If it `exists`, set-up has made one of its kind."""
+    value = lineage[0]
+    if value.where == SETTING:
+        return "set it again after the load, from something that is saved"
+    if value.owner == INFO:
+        return "give it its first value before the load, or with state.info.setdefault"
+    # What a library's object holds is the affair of the outermost one.
+    holder = next((it for it in lineage if not it.foreign), value)
+    if value.kind == "iterator" and holder is value:
+        return "take the items from a registered rs.DataLoader, or index them by state.steps_done"
+    if value.kind in ("code", ALIAS):
+        return CHOOSE_AGAIN
+    if value.kind == "cache":
+        return "compute its values within `with state.isolated(label):`, from the arguments alone"
+    if value.owner:
+        return _for_part(lineage)
+    if holder is value and value.kind not in _OWN_STATE and lineage[1:]:
+        holder = lineage[1] if lineage[1].registrable or lineage[1].kind in _OWN_STATE else value
+    if holder.kind in _OWN_STATE and holder is value and not exists:
+        return f"make it before the load, and {_register(holder)}"
+    if holder.kind in _OWN_STATE or (holder.registrable and (exists or holder is not value)):
+        in_place = ", and change it in place" if holder.kind == "container" else ""
+        return f"{_register(holder)}, before the load{in_place}"
+    return INTO_INFO
+
+
+def _for_part(lineage: list[Variable]) -> str:
+    """For a part of a registered object."""
+    if any(it.saves_itself for it in lineage[1:]):
+        return "save it in that object's state_dict, and restore it in load_state_dict"
+    return "take it out of skip=, if it is there; or else set it at each step, from what state.info holds"
+
+
+def _register(value: Variable) -> str:
+    name = re.findall(r"\w+", value.label)[-1].strip("_")
+    return f'state.register("{name}", {name if ", kept by " in value.where else value.label})'

@@ -1,0 +1,139 @@
+"""What the script's statements mention, read from its source."""
+
+import ast
+import linecache
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+_PRINTERS = ("print", "info", "debug", "warning", "set_postfix", "set_description")
+_MAKERS = re.compile(r"(torch|np|numpy|time)\.(?!rand)")  # which start a value afresh, and fetch nothing
+
+
+@cache
+def short(filename: str) -> str:
+    relative = os.path.relpath(filename)
+    return os.path.basename(filename) if relative.startswith(os.pardir) else relative
+
+
+class Statement(NamedTuple):
+    line: int
+    text: str
+    reads: tuple[str, ...]  # dotted names
+    writes: tuple[str, ...]
+    returns: bool
+
+
+@cache
+def statements(filename: str) -> dict[int, Statement]:
+    """By each line that they span. Of a compound statement, only the header counts."""
+    lines, found = linecache.getlines(filename), {}
+    for node in _nodes(filename):
+        if not isinstance(node, ast.stmt) or isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            continue
+        header = [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.expr, ast.withitem))]
+        names = [pair for part in header for pair in _names(part)]
+        inner = [it for part in header for it in ast.walk(part)]
+        augments = isinstance(node, ast.AugAssign)
+        statement = Statement(
+            node.lineno,
+            lines[node.lineno - 1].strip(),
+            tuple(dict.fromkeys(name for name, stored in names if augments or not stored)),
+            tuple(dict.fromkeys(name for name, stored in names if stored)),
+            isinstance(node, ast.Return) or any(isinstance(it, ast.Yield) for it in inner),
+        )
+        end = max((getattr(it, "end_lineno", 0) for it in inner), default=0)
+        found.update(dict.fromkeys(range(node.lineno, max(end, node.lineno) + 1), statement))
+    return found
+
+
+def _names(node: ast.AST) -> Iterator[tuple[str, bool]]:
+    """Each dotted name, and whether it is assigned to."""
+    base = node
+    while isinstance(base, ast.Attribute):
+        base = base.value
+    if isinstance(base, ast.Name):
+        yield ast.unparse(node), isinstance(getattr(node, "ctx", None), ast.Store)
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _names(child)
+
+
+class ScriptLoop(NamedTuple):
+    head: range  # the lines
+    body: range
+    header: str
+    items: str  # the expression after `in`
+    reads: tuple[str, ...]  # the dotted names in that
+    targets: tuple[str, ...]
+    counter: str | None  # the target that a `range` or an `enumerate` counts
+    has_stride: bool
+
+    @property
+    def is_range(self) -> bool:
+        return "enumerate(" not in self.items
+
+
+@cache
+def loops_around(filename: str, line: int) -> list[ScriptLoop]:
+    """Outermost first."""
+    found = []
+    for node in _nodes(filename):
+        if isinstance(node, ast.For | ast.While) and node.lineno <= line <= (node.end_lineno or 0):
+            source = node.iter if isinstance(node, ast.For) else node.test
+            statement, items = statements(filename)[node.lineno], ast.unparse(source)
+            targets = statement.writes if isinstance(node, ast.For) else ()
+            counter = targets[0] if targets and re.search(r"(range|enumerate|count)\(", items) else None
+            calls = (it for it in ast.walk(source) if isinstance(it, ast.Call))
+            has_stride = any(ast.unparse(it.func).endswith("range") and it.args[2:] for it in calls)
+            begin = node.body[0].lineno
+            head, body = range(node.lineno, begin), range(begin, (node.body[-1].end_lineno or 0) + 1)
+            found.append(
+                ScriptLoop(head, body, statement.text, items, statement.reads, targets, counter, has_stride)
+            )
+    return found
+
+
+@cache
+def is_fetched_ahead(filename: str, line: int, name: str) -> bool:
+    """Whether one function gives the variable its value both ahead of the loop at `line` and inside it."""
+    inside = {at for loop in loops_around(filename, line)[-1:] for at in loop.body}
+    calls: dict[bool, set[str]] = {True: set(), False: set()}
+    for node in _nodes(filename):
+        if isinstance(node, ast.Assign) and (name, True) in chain(*map(_names, node.targets)):
+            is_new = (name, False) not in _names(node.value)
+            if is_new and isinstance(node.value, ast.Call) and not _MAKERS.match(ast.unparse(node.value)):
+                calls[node.lineno in inside].add(ast.unparse(node.value.func))
+    return bool(calls[True] & calls[False])
+
+
+@cache
+def is_only_printed(filename: str, name: str) -> bool:
+    """Whether each statement that reads the variable only prints, or updates that variable."""
+
+    def is_idle(node: ast.stmt) -> bool:
+        if isinstance(node, ast.If):
+            return all(map(is_idle, [*node.body, *node.orelse]))
+        statement = statements(filename).get(node.lineno)
+        call = (
+            ast.unparse(node.value.func)
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+            else ""
+        )
+        is_update = call == f"{name}.append" or bool(statement and statement.writes == (name,))
+        return is_update or call.rpartition(".")[2] in _PRINTERS
+
+    nodes = (it for it in _nodes(filename) if isinstance(it, ast.stmt) and it.lineno in statements(filename))
+    reading = [
+        it for it in nodes if name in (n.partition(".")[0] for n in statements(filename)[it.lineno].reads)
+    ]
+    return bool(reading) and all(map(is_idle, reading))
+
+
+@cache
+def _nodes(filename: str) -> list[ast.AST]:
+    """Outer ones first."""
+    return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))

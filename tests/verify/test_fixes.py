@@ -1,0 +1,359 @@
+"""Each piece of advice is given for a script that it fits, and makes that script exact when followed."""
+
+from typing import NamedTuple
+
+import pytest
+
+import reprostate as rs
+from reprostate.verify.explaining import fixes
+from tests.processes import in_child
+from tests.verify.scripts import LOOP, in_forks, run_script, this_commits_share, write
+
+LOAD = "if rs.is_snapshot(out):\n    state.load(out)\n"
+TRAIN = "train = state.register('train', rs.DataLoader(torch.arange(4.0), shuffle=True))\n"
+DUMP = "if state.steps_done % 3 == 0: state.dump(out)"
+STEP = "with state.step(): weight += torch.randn(4)"
+METER = """
+class Meter:
+    def __init__(self): self.total, self.calls = 0, 0
+    def add(self): self.total += 1; return self.total
+"""
+SAVING = """
+    def state_dict(self): return {"calls": self.calls}
+    def load_state_dict(self, saved): self.calls = saved["calls"]
+meter = state.register("meter", Meter())
+"""
+EPOCHS = f"""
+while train.epoch < 2:
+    for i, batch in enumerate(train):
+        with state.step():
+            weight += batch * i
+        {DUMP}
+"""
+RUN = """
+with rs.Run(out, every_steps=3) as run:
+    while train.epoch < 2:
+        for i, batch in enumerate(run.iterate(train)):
+            weight += batch * i
+"""
+IN_A_FUNCTION = f"""
+data = state.register("train", rs.DataLoader(torch.arange(4.0), shuffle=True))
+def one_epoch(loader):
+    BEGINNING
+    for batch in loader:
+        with state.step(): weight.add_(batch).mul_(state.info["rate"])
+        {DUMP}
+
+state.info["rate"] = 1.0
+{LOAD}for epoch in range(2):
+    one_epoch(data)
+"""
+PHASES = f"""
+state.info["done"] = 0
+{LOAD}for rate in [1.0, 0.5, 0.25]:
+    for _ in range(3):
+        with state.step(): weight += rate
+    state.info["done"] += 1
+    {DUMP}
+"""
+LAYER = "layer = state.register('layer', torch.nn.Linear(4, 1))\n"
+# As nanoGPT does, the step fetches the next batch before it updates.
+AHEAD = f"""
+def get_batch():
+    return torch.randn(4), torch.randn(4)
+
+shown = 0
+{LOAD}X, Y = get_batch()
+while state.steps_done < 8:
+    with state.step():
+        change = X * Y
+        X, Y = get_batch()
+        weight += change
+    shown += 1
+    print(shown)
+    {DUMP}
+"""
+KEPT_AHEAD = {
+    f"{LOAD}X, Y = get_batch()": f"state.info['batch'] = get_batch()\n{LOAD}",
+    "change = X * Y": "X, Y = state.info['batch']; change = X * Y",
+    "  X, Y = get_batch()": "  state.info['batch'] = get_batch()",
+}
+
+
+def loop(step="pass", before="", after_load=""):
+    return before + "\n" + LOOP.replace("STEP", step).replace("while", f"{after_load}\nwhile")
+
+
+class Case(NamedTuple):
+    script: str
+    culprit: str  # or a part of the line at fault
+    fix: str
+    edits: dict[str, str]  # that follow it
+
+
+CASES = {
+    "a variable": Case(
+        loop("scale /= 2; weight *= scale", "scale = 1.0"),
+        "scale",
+        fixes.INTO_INFO,
+        {"scale": "state.info['scale']"},
+    ),
+    "a generator": Case(
+        loop("weight += torch.rand(4, generator=rng)", "rng = torch.Generator()"),
+        "rng",
+        'state.register("rng", rng), before the load',
+        {"torch.Generator()": "state.register('rng', torch.Generator())"},
+    ),
+    "a module that training makes": Case(
+        loop("head = head or torch.nn.Linear(4, 4); weight += head(weight).detach()", "head = None"),
+        "head",
+        'make it before the load, and state.register("head", head)',
+        {"head = None": "head = state.register('head', torch.nn.Linear(4, 4))"},
+    ),
+    "a list": Case(
+        loop("seen = [*seen, 1]; weight += len(seen)", "seen = []"),
+        "seen",
+        'state.register("seen", seen), before the load, and change it in place',
+        {"seen = []": "seen = state.register('seen', [])", "seen = [*seen, 1]": "seen.append(1)"},
+    ),
+    "a list that is replaced": Case(
+        loop("seen = [*seen, 1]; weight += len(seen)", "seen = state.register('history', [])"),
+        "seen",
+        fixes.IN_PLACE,
+        {"seen = [*seen, 1]": "seen.append(1)"},
+    ),
+    "a state_dict that forgets": Case(
+        loop("weight += meter.add()", METER + SAVING),
+        "meter.total",
+        "save it in that object's state_dict, and restore it in load_state_dict",
+        {'"calls": self.calls': '"total": self.total', 'calls = saved["calls"]': 'total = saved["total"]'},
+    ),
+    "info that is set after the dump": Case(
+        loop("weight += state.info['n']", "state.info['n'] = 0") + "    state.info['n'] += 1\n",
+        "state.info['n']",
+        fixes.BEFORE_THE_DUMP,
+        {
+            "    state.info['n'] += 1\n": "",
+            "    if state.steps": "    state.info['n'] += 1\n    if state.steps",
+        },
+    ),
+    "a draw after the load": Case(
+        loop(after_load="preview = torch.randn(1)"),
+        "preview =",
+        fixes.BEFORE_THE_LOAD + fixes.OR_ISOLATE,
+        {"preview = torch.randn(1)": "with state.isolated('preview'): preview = torch.randn(1)"},
+    ),
+    "a batch that is fetched ahead": Case(AHEAD, "X", fixes.FETCHED_AHEAD, KEPT_AHEAD),
+    "the same, from before the load": Case(
+        AHEAD.replace(f"{LOAD}X, Y = get_batch()", f"X, Y = get_batch()\n{LOAD}"),
+        "X",
+        fixes.FETCHED_AHEAD,
+        {"change = X * Y\n        X, Y = get_batch()": "X, Y = get_batch()\n        change = X * Y"},
+    ),
+    "an index": Case(
+        TRAIN + LOAD + EPOCHS, "i", "`train.enumerate()`", {"enumerate(train)": "train.enumerate()"}
+    ),
+    "an index in an epoch of a run": Case(
+        TRAIN + RUN,
+        "i",
+        "`i = train.position - 1`",
+        {"i, batch in enumerate(": "batch in (", "weight +=": "i = train.position - 1; weight +="},
+    ),
+    "an index over a whole run": Case(
+        TRAIN + RUN.replace("while train.epoch < 2", "if True").replace("(train)", "(train, steps=8)"),
+        "i",
+        "`i = state.steps_done`",
+        {"i, batch in enumerate(": "batch in (", "weight +=": "i = state.steps_done; weight +="},
+    ),
+    "a count of epochs": Case(
+        TRAIN + LOAD + EPOCHS.replace("while train.epoch < 2", "for epoch in range(2)").replace(" * i", ""),
+        "epoch",
+        "`for epoch in train.epochs(n)`",
+        {"range(2)": "train.epochs(2)"},
+    ),
+    "a count of steps": Case(
+        loop().replace("while state.steps_done < 8", "for step in range(8)"),
+        "step",
+        "`for step in range(state.steps_done, n)`",
+        {"range(8)": "range(state.steps_done, 8)"},
+    ),
+    "a count of rounds": Case(
+        f"{LOAD}for turn in range(3):\n    for _ in 'abc':\n        {STEP}\n    {DUMP}\n",
+        "turn",
+        "`range(state.info['turn'], n)`",
+        {
+            LOAD: f"state.info['turn'] = 0\n{LOAD}",
+            "range(3)": "range(state.info['turn'], 3)",
+            DUMP: f"state.info['turn'] += 1\n    {DUMP}",
+        },
+    ),
+    "a count of epochs around a function": Case(
+        IN_A_FUNCTION.replace("BEGINNING", "pass"),
+        "epoch",
+        "`for epoch in data.epochs(n)`",
+        {"range(2)": "data.epochs(2)"},
+    ),
+    "a count of an epoch's steps": Case(
+        f"{LOAD}while state.steps_done < 8:\n    for i in range(4):\n        {STEP} * i\n        {DUMP}\n",
+        "i",
+        "`for i in range(state.steps_done % n, n)`",
+        {"range(4)": "range(state.steps_done % 4, 4)"},
+    ),
+    "a loop over phases": Case(
+        PHASES, "for rate in", fixes.SKIP_DONE, {"0.25]": "0.25][state.info['done']:]"}
+    ),
+    "batches that are cut by hand": Case(
+        f"{LOAD}for batch in torch.randperm(8).split(1):\n    {STEP} * batch\n    {DUMP}\n",
+        "for batch in",
+        fixes.BATCHES,
+        {LOAD: TRAIN + LOAD, "torch.randperm(8).split(1)": "train"},
+    ),
+    "work where an epoch begins": Case(
+        IN_A_FUNCTION.replace("BEGINNING", "state.info['rate'] /= 2").replace(
+            "for epoch in range(2)", "while data.epoch < 2"
+        ),
+        "state.info['rate']",
+        fixes.ONCE,
+        {"state.info['rate'] /=": "if loader.position == 0: state.info['rate'] /="},
+    ),
+    "gradients that are cleared": Case(
+        loop("layer(torch.ones(4)).backward()", LAYER, "layer.zero_grad()"),
+        "zero_grad",
+        fixes.BEFORE_THE_LOAD,
+        {"layer.zero_grad()": ""},
+    ),
+    "a function that is swapped": Case(
+        loop("weight += act(weight); act = torch.cos if state.steps_done == 1 else act", "act = torch.sin"),
+        "act",
+        fixes.CHOOSE_AGAIN,
+        {"act(weight)": "(torch.cos if state.steps_done > 1 else torch.sin)(weight)"},
+    ),
+    "a registered object that is swapped for another": Case(
+        loop("one += 1; one, other = other, one", "one, other = weight, state.register('b', torch.zeros(4))"),
+        "o",
+        fixes.CHOOSE_AGAIN,
+        {"one += 1; one, other = other, one": "(one, other)[state.steps_done % 2].add_(1)"},
+    ),
+    "a parameter": Case(
+        loop("scale.data += 1; weight += scale.data", "scale = torch.ones(1, requires_grad=True)"),
+        "scale",
+        'state.register("scale", scale), before the load',
+        {"=True)": "=True); state.register('scale', scale)"},
+    ),
+    "an end that moves": Case(
+        "with rs.Run(out, every_steps=3) as run:\n"
+        "    for _ in run.iterate(steps=state.steps_done + 8):\n        weight += 1\n",
+        "run.iterate",
+        fixes.FIXED_END,
+        {"state.steps_done + 8": "8"},
+    ),
+    "work before the last dump": Case(
+        loop() + "weight /= 2\nstate.dump(out)\n",
+        "state.dump(out)\n",
+        fixes.DUMP_FIRST,
+        {"weight /= 2\nstate.dump(out)": "state.dump(out)\ntorch.save(weight / 2, out + '/final.pt')"},
+    ),
+    "an iterator": Case(
+        loop("weight += next(items)", "items = (it for it in range(8))"),
+        "items",
+        "index them by state.steps_done",
+        {"(it for it in range(8))": "range(8)", "next(items)": "items[state.steps_done]"},
+    ),
+    "a stock loader": Case(
+        "train = torch.utils.data.DataLoader(torch.arange(8.0), shuffle=True)\n"
+        f"{LOAD}for batch in train:\n    with state.step(): weight += batch\n    {DUMP}\n",
+        "train",
+        fixes.OUR_LOADER,
+        {"torch.utils.data.DataLoader(": "state.register('train', rs.DataLoader(", "True)": "True))"},
+    ),
+    "a cache": Case(
+        loop("weight *= mask()", "import functools\n@functools.cache\ndef mask():\n    return torch.rand(4)"),
+        "mask",
+        "within `with state.isolated(label):`",
+        {"return torch.rand(4)": "with state.isolated('mask'): return torch.rand(4)"},
+    ),
+    "a setting": Case(
+        loop("if state.steps_done == 1: torch.set_default_dtype(torch.double)"),
+        "torch.get_default_dtype()",
+        "set it again after the load",
+        {"while": "if state.steps_done > 1: torch.set_default_dtype(torch.double)\nwhile"},
+    ),
+    "a partial load": Case(
+        loop().replace("load(out)", "load(out, only=['weight'])"),
+        "only=",
+        fixes.LOAD_WHOLE,
+        {", only=['weight']": ""},
+    ),
+    "a state_dict that changes something": Case(
+        loop("weight += meter.calls", METER + SAVING.replace("return {", "self.calls += 1; return {")),
+        "meter.calls",
+        fixes.ONLY_READ,
+        {"self.calls += 1; ": ""},
+    ),
+    "the clock": Case(
+        loop("weight += time.time() % 1"),
+        "time.time",
+        fixes.BY_SOURCE["the clock"],
+        {"time.time()": "state.steps_done"},
+    ),
+    "the process id": Case(
+        loop("weight += torch.rand(4, generator=rng)", "rng = torch.Generator().manual_seed(os.getpid())"),
+        "getpid",
+        fixes.DERIVE_SEED,
+        {"torch.Generator().manual_seed(os.getpid())": "state.generator('rng')"},
+    ),
+    "no seed": Case(
+        loop("weight += rng.random()", "import numpy\nrng = numpy.random.default_rng()"),
+        "default_rng",
+        fixes.GIVE_SEED,
+        {"numpy.random.default_rng()": "state.numpy_generator('rng')"},
+    ),
+}
+
+
+def edited(text, edits):
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.mark.parametrize("name", this_commits_share(CASES, 2))
+def test_following_the_fix_makes_the_script_exact(name):
+    case = CASES[name]
+    script = write(case.script)
+    report = in_forks(script)
+    assert report.causes and case.fix in report.causes[0].fix, str(report)
+    culprit, _, line = report.culprits[0].partition("train.py:")
+    assert (
+        culprit.startswith(case.culprit) or case.culprit in script.read_text().splitlines(True)[int(line) - 1]
+    )
+
+    report = in_forks(write(edited(case.script, case.edits)))
+    assert report.verdict == "identical", str(report)
+
+
+def test_a_lost_batch_is_checked_and_a_printed_counter_is_left_out():
+    text = str(in_forks(write(AHEAD)))
+    assert text.count("fix:") == 1 and "`X`" in text and "`Y`" in text
+    assert "checked" in text and "shown" not in text
+
+
+def test_of_two_loops_that_begin_again_the_one_that_matters_is_checked():
+    script = EPOCHS.replace("while train.epoch < 2", "for epoch in range(2)").replace("% 3", "% 6")
+    report = in_forks(write(TRAIN, LOAD, script))
+    assert [(it.culprits[0], it.proven) for it in report.causes[:2]] == [("i", True), ("epoch", False)]
+
+
+def test_the_warning_of_a_draw_after_the_load_gives_the_recipe_for_a_batch(tmp_path):
+    def twice(text):
+        script = write(text)
+        out = str(tmp_path / str(len(text)))
+        in_child(run_script, script, out)
+        in_child(run_script, script, out)
+
+    with pytest.raises(
+        rs.InexactResumeWarning, match=r'state\.info\["batch"\], and fetch the first one before'
+    ):
+        twice(AHEAD)
+    twice(edited(AHEAD, KEPT_AHEAD))

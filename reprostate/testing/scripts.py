@@ -1,6 +1,7 @@
 """The scripts that the assertions have verified. Each resumes from its directory and dumps at every step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,10 +14,19 @@ from ..verify.inside.marks import Marker
 from ..verify.inside.observer import the_watch
 
 
+@contextmanager
+def _to_the_end() -> Iterator[None]:
+    """A process that exits with status 0 would pass for one that has taken all its steps."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"The check was ended early by SystemExit({error.code!r}).") from error
+
+
 def train(
     build: Callable[[State], Any], steps: int, seed: int | str, options: dict[str, Any], out: str
 ) -> None:
-    with State(seed, **options) as state:
+    with _to_the_end(), State(seed, **options) as state:
         step = the_watch().extra["step"] = build(state)
         if not callable(step):
             raise UsageError(f"build must return a function that trains for one step, not {step!r:.60}.")
@@ -29,7 +39,7 @@ def train(
 
 
 def read(build: Callable[[], DataLoader[Any]], epochs: int, seed: int | str, out: str) -> None:
-    with State(seed) as state:
+    with _to_the_end(), State(seed) as state:
         loader = state.register("loader", build())
         if not isinstance(loader, DataLoader):
             raise UsageError(f"build must return an rs.DataLoader, not a {type(loader).__name__}.")

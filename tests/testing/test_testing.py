@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -38,7 +39,7 @@ class Counting(Noisy):
     served = 0
 
     def __getitem__(self, index):
-        self.served += 1
+        Counting.served += 1
         return f"sample {index + self.served}"
 
 
@@ -75,6 +76,18 @@ def test_a_step_that_raises_fails_with_its_error():
         assert_resumable(lambda state: lambda: 1 / 0)
 
 
+@pytest.mark.parametrize(
+    ("leave", "words"), [(sys.exit, r"ended early by SystemExit\(0\)"), (os._exit, "left after 3 of 6 steps")]
+)
+def test_a_step_that_leaves_with_status_0_fails(leave, words):
+    def build(state):
+        weight = state.register("weight", torch.zeros(1))
+        return lambda: leave(0) if state.steps_done == 3 else weight.add_(1)
+
+    with pytest.raises(AssertionError, match=words):
+        assert_resumable(build)
+
+
 def test_a_step_that_registers_nothing_fails():
     with pytest.raises(AssertionError, match="nothing that is registered ever changes"):
         assert_resumable(lambda state: lambda: None)
@@ -85,8 +98,8 @@ def test_a_loader_with_random_samples_passes(workers):
     assert_loader_resumable(lambda: rs.DataLoader(Noisy(), batch_size=2, shuffle=True, num_workers=workers))
 
 
-def test_a_dataset_with_a_memory_fails_and_its_attribute_is_named():
-    with pytest.raises(AssertionError, match=r"killed after step 1, .*\n.*`loader\.dataset\.served`"):
+def test_a_dataset_with_a_memory_on_its_class_fails_and_that_is_named():
+    with pytest.raises(AssertionError, match=r"killed after step 1, .*\n.*`\S*Counting\.served`"):
         assert_loader_resumable(lambda: rs.DataLoader(Counting(), batch_size=2))
 
 

@@ -1,4 +1,4 @@
-"""A layer makes its running mean at the first call, as a plain tensor.
+"""A layer outside the model makes its running mean at the first call, and is not registered.
 
 Expected: resume-diverges centre
 """
@@ -23,7 +23,8 @@ class Centred(nn.Module):
 
 out = sys.argv[1]
 state = rs.State(seed=1)
-model = state.register("model", toy.network(Centred()))
+model = state.register("model", toy.network())
+centred = Centred()
 opt = state.register("opt", torch.optim.Adam(model.parameters(), lr=0.01))
 train = state.register("train", rs.DataLoader(toy.dataset(), batch_size=8, shuffle=True))
 if rs.is_snapshot(out):
@@ -33,6 +34,6 @@ batches = train.forever()
 while state.steps_done < 40:
     with state.step():
         x, y = next(batches)
-        toy.update(opt, cross_entropy(model(x), y))
+        toy.update(opt, cross_entropy(model(centred(x)), y))
     if state.steps_done % 6 == 0:
         state.dump(out)

@@ -1,4 +1,4 @@
-"""A layer anneals its noise by a plain attribute.
+"""A layer anneals its noise by a global counter, which is no attribute of the model.
 
 Expected: resume-diverges calls
 """
@@ -12,15 +12,14 @@ from torch.nn.functional import cross_entropy
 
 import reprostate as rs
 
+calls = 0
+
 
 class AnnealedNoise(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
     def forward(self, x):
-        self.calls += 1
-        return x + torch.randn_like(x) / self.calls
+        global calls
+        calls += 1
+        return x + torch.randn_like(x) / calls
 
 
 out = sys.argv[1]

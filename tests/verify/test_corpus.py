@@ -1,9 +1,9 @@
-"""The whole corpus. benchmarks/verify.py runs it as real commands."""
+"""Another third of the corpus for each commit. benchmarks/verify.py runs it whole, as real commands."""
 
 import pytest
 
 from reprostate.verify import verify_command
-from tests.verify.scripts import benchmark, in_forks
+from tests.verify.scripts import benchmark, in_forks, this_commits_share
 
 FAULTY, CORRECT = (
     sorted(it.stem.removeprefix(kind) for it in benchmark.CORPUS.glob(f"{kind}*.py"))
@@ -15,11 +15,11 @@ NEED_NEW_INTERPRETERS = ("faulty_set_order", "faulty_string_hash")
 
 def verified(script):
     if script.stem in NEED_NEW_INTERPRETERS:
-        return verify_command([*benchmark.command_for(script), "{dir}"], None, 240, print)
-    return in_forks(script, ranks=benchmark.ranks_of(script))
+        return verify_command([*benchmark.command_for(script), "{dir}"], timeout=240)
+    return in_forks(script, on_ranks=benchmark.ranks_of(script))
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", this_commits_share(FAULTY, 3))
 def test_a_planted_fault_is_the_first_culprit(name):
     script = benchmark.CORPUS / f"faulty_{name}.py"
     report = verified(script)
@@ -27,7 +27,7 @@ def test_a_planted_fault_is_the_first_culprit(name):
     assert benchmark.place_of_cause(script, report.culprits) == 1, str(report)
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", this_commits_share(CORRECT, 3))
 def test_harmless_differences_raise_no_alarm(name):
     report = verified(benchmark.CORPUS / f"correct_{name}.py")
     assert (report.verdict, report.culprits) == ("identical", []), str(report)

@@ -39,7 +39,11 @@ class UsageError(ReprostateError):
     """A call was made with wrong arguments or at the wrong time."""
 
 
-class InexactResumeWarning(UserWarning):
+class ReprostateWarning(UserWarning):
+    """The base of every warning of ours. One of this very class may be harmless."""
+
+
+class InexactResumeWarning(ReprostateWarning):
     """A resumed run may not give the same bits as one that never stopped."""
 
 
@@ -50,6 +54,11 @@ def warn(message: str, category: type[Warning] = InexactResumeWarning) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def caution(message: str) -> None:
+    """Warn of what may be harmless. A program that has made `InexactResumeWarning` fatal goes on."""
+    warn(message, ReprostateWarning)
 
 
 def columns(rows: Sequence[tuple[str, str]]) -> str:

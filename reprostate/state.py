@@ -130,7 +130,7 @@ class State(live.Facade):
 
     @steps_done.setter
     def steps_done(self, count: int) -> None:
-        self._engine.clock.steps_done = int(count)
+        self._engine.clock.take_over(count)
 
     @property
     def intervals_done(self) -> int:
@@ -162,19 +162,25 @@ class State(live.Facade):
         """The registered optimizers, by name."""
         return self._select(is_optimizer)
 
-    def register(self, name: str, obj: T, *, replace: bool = False) -> T:
+    def register(self, name: str, obj: T, *, replace: bool = False, skip: Iterable[str] = ()) -> T:
         """Have `obj` saved by every dump and restored, in place, by every load. Returns `obj`.
 
         It takes modules, optimizers, schedulers, scalers, EMAs, loaders, samplers, tensors, arrays,
-        generators, mutable containers, dataclasses, namespaces and anything with `state_dict` and
+        generators, mutable containers, plain objects and anything with `state_dict` and
         `load_state_dict`. It is the object that is registered, not the variable: change it in place.
+
+        Args:
+            name: What snapshots call it.
+            obj: The object. Any attribute that training changes in it is saved, at any depth.
+            replace: Let it take the place of the object that has this name.
+            skip: Attributes to leave alone, such as `"cache"`, `"encoder.timer"` or `"*.timer"`.
 
         Raises:
             UsageError: The name is taken, and `replace` is false.
             UnsupportedStateError: The object cannot be saved exactly.
         """
         with self._engine.streams.preserved():
-            self._engine.registry.add(name, obj, replace)
+            self._engine.registry.add(name, obj, replace, skip)
         return obj
 
     def register_module(self, name: str, obj: T, *, replace: bool = False) -> T:

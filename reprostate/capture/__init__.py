@@ -3,6 +3,7 @@
 from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
 from .adapters.optimizers import is_optimizer, is_partitioned
+from .reach import leave_alone
 from .reduction import keep_local, require_registered_wrappers
 from .registry import INFO, Registry
 from .walks import is_atom
@@ -17,6 +18,7 @@ __all__ = [
     "is_optimizer",
     "is_partitioned",
     "keep_local",
+    "leave_alone",
     "register_adapter",
     "require_registered_wrappers",
 ]

@@ -15,9 +15,13 @@ class Location(NamedTuple):
     internal: bool = False
     # The parameter whose device and sharding a new tensor takes.
     like: torch.Tensor | None = None
+    # In an attribute that training changed, where an object of set-up is saved as a reference to it.
+    ordinary: bool = False
+    # The package of the optimizer that this is inside, whose helper classes a load may build.
+    package: str | None = None
 
     def __truediv__(self, key: object) -> "Location":
-        return Location((*self.path, key), False, self.reuse, self.internal, self.like)
+        return Location((*self.path, key), False, *self[2:])
 
     def __str__(self) -> str:
         name, *keys = self.path

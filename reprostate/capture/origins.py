@@ -10,11 +10,9 @@ and only in their own slot: if the id is used again, its first owner is gone and
 """
 
 import weakref
-from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,8 +22,7 @@ from ..introspect import Edge, Node, attributes, walk
 from ..seeds import GENERATORS, Streams
 from ..snapshot.tree import ATOMS
 from .destinations import ARRAYS
-
-NAMESPACES = (Namespace, SimpleNamespace)
+from .reach import NAMESPACES
 
 # A path from a registered name, or the name and device of one of the State's streams.
 Label = str | tuple[str, str]

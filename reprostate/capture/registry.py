@@ -1,28 +1,31 @@
 """The registered objects as a whole: to the contents of a snapshot, and back."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from ..data import DataLoader, bind, unbind
-from ..errors import UnsupportedStateError, UsageError, warn
+from ..errors import UnsupportedStateError, UsageError, caution, warn
 from ..layout import layout
 from ..ranks import rank, world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
 from ..snapshot.tree import Contents, Stored, Tagged, Target, Tree
 from .adapters import ADAPTERS
+from .adapters.instances import PLAIN
 from .adapters.modules import MODULE
+from .adapters.objects import save_by_attributes
 from .adapters.optimizers import OPTIMIZER, PARTITION
 from .adapters.records import IMMUTABLES, RECORD, is_frozen
 from .adapters.training import AVERAGE, SCHEDULER
 from .location import Location
+from .ordinary import SetUp, as_patterns
 from .origins import Origins
 from .reduction import pin_reductions, unregistered_wrappers
-from .walks import Build, Capture, Restore, is_atom, type_name, unsupported
+from .walks import Build, Capture, Restore, is_atom, is_kind, type_name, unsupported
 
 INFO = "state.info"
 
@@ -46,8 +49,9 @@ class Registry:
     def __init__(self, streams: Streams, pin_reduction: bool) -> None:
         self.objects: dict[str, Any] = {}
         self.info: dict[Any, Any] = {}
-        self._pin_reduction = pin_reduction
+        self._streams, self._pin_reduction = streams, pin_reduction
         self._origins = Origins(streams)
+        self._setup = SetUp()
         self._settled = False  # nothing was registered or loaded since the last step
         self._just_loaded = False
         self._half_restored: set[str] = set()
@@ -58,7 +62,10 @@ class Registry:
         """The registered objects and `info`, by name."""
         return {**self.objects, INFO: self.info}
 
-    def add(self, name: str, obj: Any, replace: bool) -> None:
+    def add(
+        self, name: str, obj: Any, replace: bool, skip: Iterable[str] = (), by_attributes: bool = False
+    ) -> None:
+        """With `by_attributes` it is saved as a plain object, even if it has a `state_dict`."""
         if not isinstance(name, str) or name in ("", INFO):
             raise UsageError(f"register takes a name and then an object; {name!r:.60} cannot be a name.")
         if name in self.objects and not replace:
@@ -66,19 +73,26 @@ class Registry:
             raise UsageError(
                 f"The name {name!r} is taken by a {taken}. Choose another, or pass replace=True."
             )
-        for path, module in self._check(name, obj).items():
-            pin_reductions(path, module, self._pin_reduction)
+        old = self.objects.get(name)
+        with ExitStack() as undo:
+            if isinstance(obj, DataLoader) and obj is not old:
+                bind(obj, name)
+                undo.callback(unbind, obj)
+            self._admit(name, obj, skip, by_attributes)
+            undo.pop_all()
         if self._just_loaded and SCHEDULER.accepts(obj):
             warn(
                 f"The scheduler {name!r} was built after a load, so it may have overwritten the restored "
                 "learning rate. Make load the last line of set-up."
             )
-        old = self.objects.get(name)
-        if isinstance(obj, DataLoader) and obj is not old:
-            bind(obj, name)
         if isinstance(old, DataLoader) and obj is not old:
             unbind(old)
         self.objects[name], self._settled = obj, False
+
+    def remove(self, name: str) -> None:
+        if isinstance(obj := self.objects.pop(name), DataLoader):
+            unbind(obj)
+        self._setup.remove(name)
 
     def release(self) -> None:
         for loader in self.objects.values():
@@ -90,22 +104,34 @@ class Registry:
         if not self._settled:
             self._require_whole()
             self._note_origins()
+            with self._streams.preserved():
+                self._setup.begin_training(self._capture())
             self._settled, self._just_loaded = True, False
 
+    def end_setup(self) -> None:
+        """Set-up is over, though neither a step nor a load may follow before the first dump."""
+        self._setup.end(self._capture())
+
     def digest(self) -> dict[str, str]:
-        capture = Capture(ADAPTERS, self.everything, Origins())
-        return {name: digest(_tree(capture, name)) for name in self.objects}
+        capture = Capture(ADAPTERS, self.everything, Origins(), self._setup)
+        return {name: digest(self._with_plain_changes(capture, name)) for name in self.objects}
 
     def tree_of(self, name: str) -> Tree:
         """What a dump would hold of one object. It runs the object's own `state_dict`."""
-        return _tree(Capture(ADAPTERS, self.objects, Origins()), name)
+        return self._with_plain_changes(Capture(ADAPTERS, self.objects, Origins(), self._setup), name)
 
     def capture(self, header: dict[str, Tree], streams: Tree) -> Contents:
         self._require_whole()
         self._note_origins()
-        capture = Capture(ADAPTERS, self.everything, self._origins)
+        capture = self._capture()
+        self._setup.before_dump(capture)
         # In an order that no script can change, since the first to hold a shared value decides its form.
         trees = {name: _tree(capture, name) for name in sorted(capture.objects)}
+        changes, facts = {}, {}
+        for name, tree in trees.items():
+            changes[name], facts[name] = self._setup.capture(capture, name)
+            if is_kind(tree, PLAIN.kind):
+                tree.value.update(changes.pop(name))
         hazards = capture.hazards + self._unregistered_wrappers(capture)
         if loose := [place for view, place in capture.trained.items() if view not in capture.captured]:
             hazards.append(
@@ -114,7 +140,10 @@ class Registry:
             )
         for hazard in dict.fromkeys(hazards):
             warn(hazard)
-        own = {"info": trees[INFO], "streams": streams}
+        for text in capture.cautions:
+            caution(text)
+        changes = {name: found for name, found in changes.items() if found}
+        own = {"info": trees[INFO], "streams": streams, "changes": changes, "setup": facts}
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 
     def plan(self, reader: Reader, only: list[str] | None) -> LoadPlan:
@@ -124,21 +153,43 @@ class Registry:
         saved = {**contents.objects, INFO: contents.own["info"]}
         live = self.everything
         self._note_origins()
-        restore = Restore(ADAPTERS, live, self._origins, resharded)
+        facts = contents.own.get("setup", {})  # format 1 has none, and no changes
+        self._setup.end(self._capture(), [name for name, it in facts.items() if it["from_register"]])
+        restore = Restore(ADAPTERS, live, self._origins, self._setup, resharded=resharded)
         names = sorted({*saved, *live} if only is None else {*only})
+        changes = {
+            name: saved[name].value
+            if is_kind(saved[name], PLAIN.kind)
+            else contents.own["changes"].get(name, {})
+            for name in names
+            if name in facts and name in live
+        }
+        with restore.trial:
+            for name, found in changes.items():
+                self._setup.graft(restore, name, found, facts[name])
+            self._plan_objects(restore, reader, saved, names)
+            unfit = {name for name in changes if any(place == name for place, _ in restore.misfits)}
+            for name in sorted(changes.keys() - unfit):
+                self._setup.plan(restore, name, changes[name], facts[name])
+        streams = contents.own["streams"] if only is None and not resharded else None
+        return LoadPlan(names, restore, restore.plan(streams, None, Location(("streams",))))
+
+    def _plan_objects(
+        self, restore: Restore, reader: Reader, saved: dict[str, Tree], names: list[str]
+    ) -> None:
+        live = restore.objects
         for name in names:
             place = Location((name,), top=True)
             if name in saved and name in live:
-                tree = _whole(reader, name, saved[name]) if resharded else saved[name]
+                tree = _whole(reader, name, saved[name]) if restore.resharded else saved[name]
                 restore.plan(tree, live[name], place)
             elif name in saved or name in live:
                 restore.misfit(place, "saved, not registered" if name in saved else "registered, not saved")
             else:
                 restore.misfit(
-                    place, f"neither saved nor registered; saved are {', '.join(contents.objects)}"
+                    place,
+                    f"neither saved nor registered; saved are {', '.join(it for it in saved if it != INFO)}",
                 )
-        streams = contents.own["streams"] if only is None and not resharded else None
-        return LoadPlan(names, restore, restore.plan(streams, None, Location(("streams",))))
 
     def apply(self, plan: LoadPlan, reader: Reader) -> Any:
         """Restore the objects. Returns the streams' state, if they are to have it."""
@@ -146,11 +197,25 @@ class Registry:
         self._settled, self._just_loaded = False, True
         plan.restore.apply(reader.read)
         self._half_restored.difference_update(plan.names)
+        for remark in plan.restore.remarks:
+            caution(remark)
         return plan.streams()
 
-    def _check(self, name: str, obj: object) -> dict[str, nn.Module]:
-        """Raise unless it can be saved. Returns the modules in it."""
-        capture = Capture(ADAPTERS, {**self.objects, name: obj}, Origins())
+    def _capture(self) -> Capture:
+        return Capture(ADAPTERS, self.everything, self._origins, self._setup, is_dump=True)
+
+    def _with_plain_changes(self, capture: Capture, name: str) -> Tree:
+        """The tree, with the changes of the plain objects that it refers to, which are all their state."""
+        tree, changes = _tree(capture, name), self._setup.plain_changes(capture, name)
+        if is_kind(tree, PLAIN.kind):
+            return replace(tree, value=changes)
+        return (tree, changes) if changes else tree
+
+    def _admit(self, name: str, obj: object, skip: Iterable[str], by_attributes: bool) -> None:
+        """Raise unless it can be saved, or else note how it is now."""
+        capture = Capture(ADAPTERS, {**self.objects, name: obj}, Origins(self._streams), self._setup)
+        if by_attributes:
+            save_by_attributes(obj)
         adapter = capture.adapter_for(obj)
         frozen = adapter is RECORD and is_frozen(type(obj))
         if is_atom(obj) or isinstance(obj, (tuple, frozenset)) or adapter in IMMUTABLES or frozen:
@@ -158,11 +223,16 @@ class Registry:
             raise UnsupportedStateError(
                 f"{name} is a {type_name(obj)}, which no load can change in place. {remedy}"
             )
-        # A module may still be on the meta device, and a loader is not yet bound.
-        if adapter not in (MODULE, AVERAGE, OPTIMIZER, PARTITION) and not isinstance(obj, DataLoader):
-            with _only_unsupported():
-                _tree(capture, name)
-        return {name: obj} if isinstance(obj, nn.Module) else capture.modules
+        with self._setup.adding(capture, name, as_patterns(capture, name, skip)) as baseline:
+            # A module may still be on the meta device.
+            if adapter not in (MODULE, AVERAGE, OPTIMIZER, PARTITION) and not isinstance(obj, DataLoader):
+                with _only_unsupported():
+                    _tree(capture, name)
+            held = {name + label: it for label, it in baseline.modules.items() if adapter is PLAIN}
+            for path, module in (
+                {name: obj} if isinstance(obj, nn.Module) else held | capture.modules
+            ).items():
+                pin_reductions(path, module, self._pin_reduction)
 
     def _note_origins(self) -> None:
         self._origins.note(self.everything)

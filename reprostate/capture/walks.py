@@ -4,19 +4,19 @@ Neither knows any kind of object. They hand each value to its `Adapter`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import isroutine
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ..errors import ReprostateError, UnsupportedStateError
 from ..snapshot.tree import ATOMS, CONTAINERS, Stored, Tagged, Target, Tree
-from .destinations import ARRAYS, Destinations, View
+from .destinations import ARRAYS, Destinations, View, is_dense
 from .location import Location
 from .names import parameter_names
 from .origins import Origins
@@ -24,6 +24,8 @@ from .origins import Origins
 # Gives a restored value. It can be called once the tensors have been read, and always gives the same object.
 Build = Callable[[], Any]
 Read = Callable[[Mapping[Stored, Target]], Mapping[Stored, Any]]
+
+SAME_SET_UP = "set-up must make the same objects at every start, whether or not it then loads"
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,37 @@ class Adapter:
     capture: Callable[["Capture", Any, Location], Tree]
     plan: Callable[["Restore", Any, Any, Location], Build]  # must change nothing
     creates: bool = False  # it can do without a live object of its kind
+    rebuilt: bool = False  # it cannot, but a load may first build one from its attributes
+
+
+class SetUpView(Protocol):
+    """What the walks need to know of the objects that set-up made."""
+
+    def label(self, address: int) -> tuple[str, str] | None:
+        """Of the object with this id: the registered name and the path by which any process finds its own."""
+
+    def find(self, name: str, label: str) -> object:
+        """The object with this label, or None."""
+
+    def is_known(self, cls: type) -> bool:
+        """Whether a registered object held an instance of this class."""
+
+    def skips(self, place: Location) -> bool:
+        """Whether `register` was told to leave this place alone."""
+
+
+class UnsupportedValueError(UnsupportedStateError):
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".rstrip())
+        self.cause = cause
 
 
 def is_atom(value: object) -> bool:
     return type(value) in ATOMS or isinstance(value, (PurePath, np.dtype, np.generic))
+
+
+def is_kind(tree: Tree, kind: str) -> bool:
+    return isinstance(tree, Tagged) and tree.kind == kind
 
 
 def type_name(value: object) -> str:
@@ -51,12 +80,15 @@ def has_method(value: object, name: str) -> bool:
 
 def unsupported(place: Location, what: str, remedy: str = "") -> UnsupportedStateError:
     remedy = remedy or "Give its class state_dict and load_state_dict, or call rs.register_adapter for it."
-    return UnsupportedStateError(f"{place} is {what}, which cannot be saved exactly. {remedy}")
+    return UnsupportedValueError(f"{place} is {what}, which cannot be saved exactly.", remedy)
 
 
-class _Walk:
-    def __init__(self, adapters: Sequence[Adapter], objects: Mapping[str, object], origins: Origins) -> None:
-        self.adapters, self.objects, self.origins = adapters, objects, origins
+class Walk:
+    def __init__(
+        self, adapters: Sequence[Adapter], objects: Mapping[str, object], origins: Origins, setup: SetUpView
+    ) -> None:
+        self.adapters, self.objects, self.origins, self.setup = adapters, objects, origins, setup
+        self.kinds = {adapter.kind: adapter for adapter in adapters}
         # What a tree refers to by a label and does not hold: registered objects, an optimizer's parameters.
         # Tensors need no label, since those that share memory are stored once.
         self._link({name: obj for name, obj in objects.items() if not isinstance(obj, ARRAYS)})
@@ -86,12 +118,17 @@ class _Walk:
             self._link(outer)
 
 
-class Capture(_Walk):
-    """Containers are copied; tensors and arrays are not."""
+class Capture(Walk):
+    """Containers are copied; tensors and arrays are not.
 
-    def __init__(self, adapters: Sequence[Adapter], objects: Mapping[str, object], origins: Origins) -> None:
-        super().__init__(adapters, objects, origins)
+    Unless it `is_dump`, the trees are for a digest, and leave out what only a load needs.
+    """
+
+    def __init__(self, *walk: Any, is_dump: bool = False) -> None:
+        super().__init__(*walk)
+        self.is_dump = is_dump
         self.hazards: list[str] = []  # why a resume may be inexact
+        self.cautions: list[str] = []  # the same, where it may well be harmless
         self.captured: dict[View, Location] = {}
         self.modules: dict[str, torch.nn.Module] = {}
         self.trained: dict[View, Location] = {}  # parameters that something else has to capture
@@ -104,18 +141,28 @@ class Capture(_Walk):
         key = id(value)
         if key in self.labels and not place.top:
             return Tagged("link", self.labels[key])
+        if place.ordinary and not place.top and (label := self.setup.label(id(value))):
+            return Tagged("setup", None, label)
         if key in self._trees:
             return self._trees[key][1]
         if key in self._open:
             raise unsupported(place, "a container that holds itself", "Break the cycle.")
         adapter = self.adapter_for(value)
-        if adapter is None and place.internal and callable(value):
+        if (
+            adapter in (None, self.kinds["plain"])
+            and place.internal
+            and not place.ordinary
+            and callable(value)
+        ):
             return Tagged("code", self.tree(_code_attributes(value), place / "__dict__"), _code_name(value))
         if adapter is None:
             plain = next(
                 (cls.__name__ for cls in type(value).__mro__[:-1] if cls in (*ATOMS, *CONTAINERS)), ""
             )
             raise unsupported(place, f"of type {type(value).__qualname__}", plain and f"Use a plain {plain}.")
+        if not (adapter.creates or place.top or adapter.kind == "plain"):
+            is_new = adapter.rebuilt and self.is_dump and not self.setup.label(id(value))
+            adapter = self.kinds["built"] if place.ordinary or is_new else adapter
         self._open.add(key)
         try:
             self._trees[key] = value, adapter.capture(self, value, place)
@@ -123,24 +170,54 @@ class Capture(_Walk):
             self._open.discard(key)
         return self._trees[key][1]
 
+    def number(self, value: int) -> Tree:
+        """An int may be an object's id or a parameter's address, which differ from process to process."""
+        if not 32 < value.bit_length() <= 64:
+            return value
+        address, kind = (self._owners[value], "data_ptr") if value in self._owners else (value, "id")
+        if address in self.labels:
+            return Tagged("address", Tagged("link", self.labels[address]), kind)
+        label = self.setup.label(address)
+        return Tagged("address", Tagged("setup", None, label), kind) if label else value
 
-class Restore(_Walk):
+    @cached_property
+    def _owners(self) -> dict[int, int]:
+        return {
+            it.data_ptr(): id(it)
+            for it in self.parameters.values()
+            if type(it) is torch.nn.Parameter and is_dense(it)
+        }
+
+    @contextmanager
+    def ahead(self, value: object, tree: Tree) -> Iterator[None]:
+        """Let what the value holds refer to it by its tree, which the block completes."""
+        count = len(self._trees)
+        self._trees[id(value)] = value, tree
+        try:
+            yield
+        except BaseException:
+            while len(self._trees) > count:
+                self._trees.popitem()
+            raise
+
+
+class Restore(Walk):
     """Plans first, and changes nothing until `apply`, so that every misfit is known beforehand."""
 
-    def __init__(
-        self, adapters: Sequence[Adapter], objects: Mapping[str, object], origins: Origins, resharded: bool
-    ) -> None:
-        super().__init__(adapters, objects, origins)
+    def __init__(self, *walk: Any, resharded: bool) -> None:
+        super().__init__(*walk)
         self.resharded = resharded
         self.misfits: list[tuple[str, str]] = []
+        self.remarks: list[str] = []  # why the run may not go on exactly, though it fits
         self.destinations = Destinations()
+        self.trial = ExitStack()  # takes back what was put in only to plan against
+        self.preparations: list[Callable[[], object]] = []  # run once, before any tensor is read
         self.placements: list[Callable[[], object]] = []  # ours: exact, in place, and safe to repeat
         self.loaders: list[tuple[Location, Callable[[], object]]] = []  # the objects' own
         self.reread: list[Stored] = []  # tensors that those loaders may overwrite
         self.builds: dict[int, Build] = {}  # by saved container, so that one met twice is one object
         self.claimed = set(self.labels)  # live objects that a saved one will fill
         self.classes: dict[tuple[str, str], Any] = {}  # of records, by their saved name
-        self._kinds = {adapter.kind: adapter for adapter in adapters}
 
     def misfit(self, place: Location, text: str) -> Build:
         self.misfits.append((str(place), text))
@@ -161,6 +238,15 @@ class Restore(_Walk):
             if linked is None:
                 return self.misfit(place, f"refers to {saved.value!r}, which is not registered")
             return lambda: linked
+        if kind == "setup":
+            if (found := self.setup.find(*saved.extra)) is None:
+                return self.misfit(
+                    place, f"refers to {''.join(saved.extra)}, which is not here; {SAME_SET_UP}"
+                )
+            return lambda: found
+        if kind == "address":
+            owner = self.plan(saved.value, None, place)
+            return lambda: id(owner()) if saved.extra == "id" else owner().data_ptr()
         if kind == "code":
             if not callable(live) or _code_name(live) != saved.extra:
                 return self.misfit(
@@ -168,7 +254,7 @@ class Restore(_Walk):
                 )
             self.plan(saved.value, _code_attributes(live), place._replace(reuse=True) / "__dict__")
             return lambda: live
-        adapter = self._kinds.get(kind)
+        adapter = self.kinds.get(kind)
         if adapter is None:
             return self.misfit(place, f"saved {kind!r}, a kind that this release of reprostate does not know")
         if (place.top or not adapter.creates) and self.adapter_for(live) is not adapter:
@@ -178,6 +264,8 @@ class Restore(_Walk):
 
     def apply(self, read: Read) -> None:
         """Our placements run last, so that no loader's casts or new objects outlive the load."""
+        for preparation in self.preparations:
+            preparation()
         self.destinations.values.update(read(self.destinations.targets))
         self._place()
         for place, loader in self.loaders:

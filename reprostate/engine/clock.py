@@ -84,6 +84,18 @@ class Clock:
             self.inside.remove("isolated")
             self.streams.set(outside)
 
+    def take_over(self, steps: Any) -> None:
+        """Count from where another tool has left off. The number may come as a tensor, a float or text."""
+        try:
+            count, is_whole = int(steps), int(steps) == float(steps) and not isinstance(steps, bool)
+        except (TypeError, ValueError, OverflowError):
+            count, is_whole = 0, False
+        if count < 0 or not is_whole:
+            raise UsageError(f"steps_done is a whole number, 0 or more, not {steps!r:.60}.")
+        self.steps_done = count
+        if self.steps_per_interval:
+            self.intervals_done = count // self.steps_per_interval
+
     def require_outside(self, call: str, block: str | None = None) -> None:
         if self.inside:
             raise UsageError(

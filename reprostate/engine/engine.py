@@ -55,6 +55,10 @@ class Engine:
             self.registry.release()
             self._writer.close()
 
+    def end_setup(self) -> None:
+        with self.streams.preserved():
+            self.registry.end_setup()
+
     def begin_step(self) -> None:
         for observer in observers():
             observer.before_step(self)

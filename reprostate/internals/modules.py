@@ -2,12 +2,68 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and activation checkpointing
+
+# The attributes that hold a module's tables.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+HOOKS = tuple(name for name in vars(nn.Module()) if "hook" in name)
+
+_RUNNING_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {
+    *("_compiled_call_impl", "_initialize_hook", "_load_hook"),  # of `compile`, and of a lazy module
+    *("_flat_weights", "_flat_weight_refs", "_is_fsdp_managed_module", "_fsdp_use_orig_params"),
+}
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether torch keeps this attribute on a module for its own ends, and not as state."""
+    return attribute in _BOOKKEEPING or attribute.startswith("__composable_api")
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those that run in a forward or backward pass."""
+    return [hook for name in _RUNNING_HOOKS for hook in vars(module)[name].values()]
+
+
+def own_class(module: nn.Module) -> type:
+    """The class that stays the same when a lazy module is first called, or a module is sharded."""
+    cls = type(module)
+    if cls.__module__.startswith("torch.distributed.fsdp"):
+        cls = cls.__bases__[-1]
+    return getattr(cls, "cls_to_become", None) or cls
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often torch has changed it in place."""
+    return tensor._version
+
+
+def declare_buffer(module: nn.Module, name: str, persistent: bool | None) -> None:
+    """Make it None. With `persistent` None, that stays as it was."""
+    module._buffers[name] = None
+    if persistent is not None:
+        names = module._non_persistent_buffers_set
+        (names.discard if persistent else names.add)(name)
+
+
+@contextmanager
+def tables_kept(module: nn.Module) -> Iterator[None]:
+    """After the block, the module has the attributes, children and buffers that it had before."""
+    tables: list[Any] = [vars(module), module._modules, module._buffers, module._non_persistent_buffers_set]
+    copies = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for table, copy in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(copy)
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -32,6 +88,12 @@ def loads_itself(module: nn.Module) -> bool:
     methods = type(module).load_state_dict, type(module)._load_from_state_dict
     overrides = any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
     return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def saves_itself(module: nn.Module) -> bool:
+    """Whether code other than torch's runs when it is asked for its `state_dict`."""
+    methods = type(module).state_dict, type(module)._save_to_state_dict, type(module).get_extra_state
+    return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
 
 
 def with_entries(state: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from .contents import (
     slots,
 )
 from .fingerprints import SCALARS, fingerprint, is_scalar
+from .iterators import place_of
 from .walker import Edge, Node, walk
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "items",
     "named",
     "names_in",
+    "place_of",
     "slots",
     "walk",
 ]

@@ -134,11 +134,6 @@ def set_env(env, state):
     env.set_wrapper_attr("_elapsed_steps", steps)
 
 
-def test_an_environment_is_refused_without_an_adapter():
-    with pytest.raises(rs.UnsupportedStateError, match=r"env is of type TimeLimit.*rs\.register_adapter"):
-        rs.State(7).register("env", gymnasium.make("CartPole-v1"))
-
-
 def test_an_adapter_resumes_an_episode_in_progress():
     def script(register):
         rs.register_adapter(gymnasium.Env, get_env, set_env)

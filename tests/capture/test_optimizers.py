@@ -317,8 +317,8 @@ def test_a_wrapper_and_its_inner_optimizer_may_both_be_registered():
 
 def test_an_attribute_that_cannot_be_saved_gets_a_warning(tmp_path):
     saved = trained()
-    saved["opt"].box = Box()
-    with pytest.warns(rs.InexactResumeWarning, match="opt.box is of type Box and is not saved"):
+    saved["opt"].ticks = iter([1])
+    with pytest.warns(rs.InexactResumeWarning, match="opt.ticks is of type list_iterator and is not saved"):
         reloaded(tmp_path, saved, fresh())
 
 

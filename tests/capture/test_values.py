@@ -247,7 +247,7 @@ def deep():
         ({torch.ones(1): 1}, "keyed by a Tensor"),
         (np.array([{}]), "an array of Python objects"),
         (random.SystemRandom(), "a SystemRandom"),
-        (type("Custom", (dict,), {})(), "of type Custom"),
+        (type("Custom", (bytearray,), {})(), "of type Custom"),
         (torch.utils.data.DataLoader([1]), "Use rs.DataLoader"),
         (cyclic(), "holds itself"),
         pytest.param(deep(), "nested too deeply", id="deep"),
@@ -260,13 +260,6 @@ def test_what_cannot_be_saved_is_refused_at_once(value, message):
     assert state.digest() == {}
 
 
-class Keys(dict):
-    __getattr__ = dict.__getitem__
-
-
-@pytest.mark.parametrize(
-    ("value", "plain"), [(Keys(a=1), "dict"), (torch.__version__, "str")], ids=["dict", "str"]
-)
-def test_a_subclass_of_a_plain_type_is_refused_with_the_type_to_use(value, plain):
-    with pytest.raises(rs.UnsupportedStateError, match=f"it.x is of type .* Use a plain {plain}"):
-        rs.State(7).register("it", {"x": value})
+def test_a_subclass_of_a_plain_type_is_refused_with_the_type_to_use():
+    with pytest.raises(rs.UnsupportedStateError, match=r"it\.x is of type .* Use a plain str"):
+        rs.State(7).register("it", {"x": torch.__version__})

@@ -188,7 +188,7 @@ def test_a_damaged_snapshot_is_reported_under_the_checkpoints_name():
     checkpoint, _ = saved_inside()
     max(checkpoint[frameworks.KEY].values(), key=len)[-1] += 1
     set_up()
-    with pytest.raises(rs.CorruptSnapshotError, match=r"a\.ckpt' is damaged"):
+    with pytest.raises(rs.CorruptSnapshotError, match=r"a\.ckpt(/manifest\.msgpack)?' is damaged"):
         frameworks.load_inside("a.ckpt", checkpoint)
 
 

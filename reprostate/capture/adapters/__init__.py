@@ -2,6 +2,7 @@
 
 from .containers import CONTAINER
 from .generators import GENERATOR
+from .instances import BLUEPRINT, BUILT, PLAIN
 from .loaders import LOADER, SAMPLER
 from .modules import MODULE
 from .objects import FOREIGN, OBJECT
@@ -13,5 +14,5 @@ from .training import AVERAGE, SCALER, SCHEDULER
 # The first that accepts a value gets it.
 ADAPTERS = (
     *(FOREIGN, TENSOR, CONTAINER, MODULE, LOADER, AVERAGE, PARTITION, OPTIMIZER, SCHEDULER, SCALER),
-    *(GENERATOR, SAMPLER, OBJECT, RECORD, *IMMUTABLES),
+    *(GENERATOR, SAMPLER, OBJECT, RECORD, *IMMUTABLES, PLAIN, BLUEPRINT, BUILT),
 )

@@ -21,13 +21,15 @@ def capture_slots(
     capture: Capture, owner: object, slots: Iterable[tuple[Any, Any]], place: Location
 ) -> list[Tree]:
     held = capture.origins.of(owner)
-    trees = []
+    trees, has_addresses = [], place.internal or place.ordinary
     for key, value in slots:
         if type(value) not in ATOMS:
             inner = place / key
             tree, label = capture.tree(value, inner), capture.origins.label(value)
             moved = label != repr(inner.path) if label else key in held and not held[key].is_(value)
             value = Tagged("rebound", tree, label) if moved else tree
+        elif has_addresses and type(value) is int:
+            value = capture.number(value)
         trees.append(value)
     return trees
 
@@ -50,6 +52,7 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
 
 def _must_be_filled(restore: Restore, saved: Tree, live: object) -> bool:
     adapter = restore.adapter_for(live)
+    saved = saved.value if isinstance(saved, Tagged) and saved.kind == "built" else saved
     if adapter is None or not isinstance(saved, Tagged) or saved.kind != adapter.kind:
         return False
     return not adapter.creates or isinstance(live, GENERATORS)
@@ -96,7 +99,7 @@ def is_view(value: object) -> bool:
 
 def _capture_key(capture: Capture, key: object, place: Location) -> Tree:
     if type(key) in ATOMS:
-        return key
+        return capture.number(key) if type(key) is int else key
     tree = capture.tree(key, place / "keys()")
     if not _is_plain(tree):
         raise unsupported(place, f"keyed by a {type_name(key)}", "Use names, numbers or tuples of them.")

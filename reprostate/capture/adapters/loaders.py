@@ -24,7 +24,8 @@ def _capture_loader(capture: Capture, loader: object, place: Location) -> Tree:
         raise UsageError(
             f"{place} is a loader, whose order comes from its name. Register it under one of its own."
         )
-    return Tagged("loader", capture.tree(loader.state_dict(), place._replace(top=False)))
+    state = {key: it for key, it in loader.state_dict().items() if capture.is_dump or key != "extras"}
+    return Tagged("loader", capture.tree(state, place._replace(top=False)))
 
 
 def _plan_loader(restore: Restore, saved: Tagged, loader: DataLoader[Any], place: Location) -> Build:

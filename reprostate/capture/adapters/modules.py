@@ -208,4 +208,6 @@ def _hides_dropout_state(module: nn.Module) -> bool:
     return torch.backends.cudnn.enabled and any(parameter.is_cuda for parameter in module.parameters())
 
 
-MODULE = Adapter("module", lambda value: isinstance(value, nn.Module), capture_module, plan_module)
+MODULE = Adapter(
+    "module", lambda value: isinstance(value, nn.Module), capture_module, plan_module, rebuilt=True
+)

@@ -4,16 +4,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from ...errors import UnsupportedStateError, UsageError
-from ...snapshot.tree import Tagged, Tree
+from ...snapshot.tree import CONTAINERS, Tagged, Tree
 from ..location import Location
+from ..reach import is_handle, is_plain
 from ..walks import Adapter, Build, Capture, Restore, has_method, type_name
 from .containers import capture_slots, plan_slots
 
 T = TypeVar("T")
 
 _foreign: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {}
+_by_attributes: WeakValueDictionary[int, object] = WeakValueDictionary()
 
 
 def register_adapter(cls: type[T], get: Callable[[T], Any], set: Callable[[T, Any], object]) -> None:
@@ -30,6 +33,15 @@ def register_adapter(cls: type[T], get: Callable[[T], Any], set: Callable[[T, An
     if not (isinstance(cls, type) and callable(get) and callable(set)):
         raise UsageError("register_adapter takes a class and two functions: get(obj) and set(obj, state).")
     _foreign[cls] = get, set
+
+
+def save_by_attributes(value: object) -> None:
+    """Pass over this object's `state_dict`, which a framework saves itself."""
+    _by_attributes[id(value)] = value
+
+
+def has_adapter(cls: type) -> bool:
+    return issubclass(cls, tuple(_foreign))
 
 
 def has_state_dict(value: object) -> bool:
@@ -57,13 +69,29 @@ def capture_attributes(
     """The trees of the attributes that can be saved, and the type names of the others."""
     trees, opaque = {}, {}
     for key, value in attributes.items():
+        if capture.setup.skips(place / key):
+            continue
         try:
-            (trees[key],) = capture_slots(capture, owner, [(key, value)], place)
+            (tree,) = capture_slots(capture, owner, [(key, value)], place)
         except UnsupportedStateError:
             if has_state_dict(value):
                 raise
             opaque[key] = type_name(value)
+            continue
+        # A digest has only the type of an attribute that leads to a plain object, which may hold a timer.
+        if (not capture.is_dump or (is_plain(value) and is_handle(value))) and has_plain_object(tree):
+            opaque[key] = type_name(value)
+        else:
+            trees[key] = tree
     return trees, opaque
+
+
+def has_plain_object(tree: Tree) -> bool:
+    if isinstance(tree, Tagged):
+        return tree.kind in ("setup", "blueprint") or has_plain_object(tree.value)
+    if type(tree) not in CONTAINERS:
+        return False
+    return any(map(has_plain_object, tree.values() if isinstance(tree, dict) else tree))
 
 
 def plan_attributes(restore: Restore, owner: object, saved: Mapping[str, Tree], place: Location) -> None:
@@ -104,7 +132,9 @@ def _plan_foreign(restore: Restore, saved: Tagged, obj: object, place: Location)
     return lambda: obj
 
 
-OBJECT = Adapter("object", has_state_dict, _capture, _plan)
+OBJECT = Adapter(
+    "object", lambda it: has_state_dict(it) and id(it) not in _by_attributes, _capture, _plan, rebuilt=True
+)
 FOREIGN = Adapter(
-    "foreign", lambda value: isinstance(value, tuple(_foreign)), _capture_foreign, _plan_foreign
+    "foreign", lambda value: isinstance(value, tuple(_foreign)), _capture_foreign, _plan_foreign, rebuilt=True
 )

@@ -6,6 +6,8 @@ only if it may know of state that we cannot see.
 """
 
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from logging import Logger
 from typing import Any
@@ -13,11 +15,13 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from ...errors import caution
 from ...internals import optim
 from ...internals.distributed import overlaps_with_ddp
 from ...snapshot.tree import Stored, Tagged, Tree
 from ..destinations import view_of
 from ..location import Location
+from ..reach import package_of
 from ..walks import Adapter, Build, Capture, Restore, has_method, type_name, unsupported
 from .objects import capture_attributes, has_state_dict, left_out, plan_attributes, plan_loader
 from .tensors import plan_gradient
@@ -97,7 +101,7 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
     if is_partitioned(optimizer) and overlaps_with_ddp(optimizer):
         raise unsupported(place, "a ZeRO optimizer that overlaps with DDP", "Pass overlap_with_ddp=False.")
-    place = place._replace(internal=True, top=False)
+    place = place._replace(internal=True, top=False, package=package_of(type(optimizer)))
     parameters = _parameters(capture, optimizer)
     numbers = {id(parameter): number for number, parameter in enumerate(parameters.values())}
     extra: dict[str, Tree] = {
@@ -107,7 +111,9 @@ def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
     extra["loose"] = _capture_loose(capture, optimizer, parameters, place)
     with capture.linking(_links(optimizer, capture.parameters | parameters)):
         state = {
-            numbers.get(id(key), key): capture.tree(value, place / "state" / numbers.get(id(key), key))
+            numbers.get(id(key), capture.number(key) if type(key) is int else key): capture.tree(
+                value, place / "state" / numbers.get(id(key), key)
+            )
             for key, value in _state(optimizer).items()
             # Looking a parameter up in the defaultdict leaves an empty entry.
             if (id(key) in numbers or not isinstance(key, torch.Tensor))
@@ -126,6 +132,8 @@ def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
             extra["own"] = capture.tree(optimizer.state_dict(), place)
         else:
             capture.hazards += left_out(extra["opaque"], place)
+            if capture.is_dump and (more := _capture_more(capture, optimizer, place)):
+                extra["more"] = more
     return Tagged(
         "partition" if is_partitioned(optimizer) else "optimizer",
         {"state": state, "param_groups": groups},
@@ -152,8 +160,28 @@ def _knows_more(optimizer: object, opaque: bool) -> bool:
     )
 
 
+def _capture_more(capture: Capture, optimizer: Any, place: Location) -> Tree:
+    """Its own `state_dict`, if that has entries which torch's lacks. They may come from out of our sight."""
+    if _is_torchs(optimizer) or getattr(type(optimizer), "state_dict", None) in (None, Optimizer.state_dict):
+        return None
+    with suppress(Exception):  # all that can be seen is saved already
+        if (own := optimizer.state_dict()).keys() - {"state", "param_groups"}:
+            return capture.tree(own, place)
+    return None
+
+
+def _load_more(optimizer: Any, place: Location, state: Any) -> None:
+    try:
+        optimizer.load_state_dict(state)
+    except Exception as error:
+        caution(f"{place} failed to load its own state_dict ({error!r}). Its attributes are restored anyway.")
+
+
 def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> Build:
-    place, extra = place._replace(internal=True, reuse=True, top=False), saved.extra
+    place, extra = (
+        place._replace(internal=True, reuse=True, top=False, package=package_of(type(optimizer))),
+        saved.extra,
+    )
     if extra["class"] != type_name(optimizer):
         return restore.misfit(place, f"saved {extra['class']}, live {type_name(optimizer)}")
     parameters = _parameters(restore, optimizer)
@@ -174,6 +202,10 @@ def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> B
         _plan_attributes(restore, extra, optimizer, place)
         if extra["own"] is not None:  # last, so that what it shares with the above stays in place
             plan_loader(restore, extra["own"], optimizer.state_dict, optimizer.load_state_dict, place)
+        elif "more" in extra:
+            plan_loader(
+                restore, extra["more"], optimizer.state_dict, partial(_load_more, optimizer, place), place
+            )
     return lambda: optimizer
 
 
@@ -244,6 +276,8 @@ def _plan_state(
     builds = {}
     for number, tree in saved["state"].items():
         name, key = named[number] if type(number) is int else (number, number)
+        if isinstance(number, Tagged):  # a parameter's id
+            key = restore.plan(number, None, place)()
         if own is not None and id(key) not in own:
             continue
         like = key if isinstance(key, torch.Tensor) else None
@@ -267,7 +301,8 @@ def _plan_attributes(restore: Restore, extra: Tree, optimizer: Any, place: Locat
     plan_attributes(restore, optimizer, extra["attributes"], place)
     saved = {*extra["attributes"], *extra["opaque"]}
     # torch's own gain attributes from release to release, never in training.
-    later = () if _is_torchs(optimizer) else _attributes(optimizer).keys() - saved
+    later: Iterable[str] = () if _is_torchs(optimizer) else _attributes(optimizer).keys() - saved
+    later = [key for key in later if not restore.setup.skips(place / key)]
 
     def put() -> None:
         for key in later:

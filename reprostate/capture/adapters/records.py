@@ -4,7 +4,7 @@ A snapshot names the class. It is looked for among the classes that the program 
 imported, and no constructor runs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -17,40 +17,11 @@ from uuid import UUID
 
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
-from ..origins import NAMESPACES, fields_of
+from ..origins import fields_of
+from ..reach import NAMESPACES
 from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
+from .classes import class_name, find_class, undefined
 from .containers import capture_slots, may_fill, plan_slots
-
-
-def _class_name(cls: type) -> tuple[str, str]:
-    return cls.__module__, cls.__qualname__
-
-
-def _descendants(base: type) -> Iterator[type]:
-    seen, pending = set(), [base]
-    while pending:
-        children: list[type] = type.__subclasses__(pending.pop())
-        for cls in children:
-            if id(cls) not in seen:
-                seen.add(id(cls))
-                pending.append(cls)
-                yield cls
-
-
-def _find(restore: Restore, name: tuple[str, str], live: object, accepts: Callable[[type], bool]) -> Any:
-    """The live value's class if it has this name, or else the latest one that has."""
-    if type(live).__qualname__ == name[1] and accepts(type(live)):
-        return type(live)
-    if name not in restore.classes:
-        named = [cls for cls in _descendants(object) if cls.__qualname__ == name[1] and accepts(cls)]
-        # The module's name may differ: a script is `__main__` only when it is run.
-        exact = [cls for cls in named if cls.__module__ == name[0]]
-        restore.classes[name] = exact[-1] if exact else named[0] if len(named) == 1 else None
-    return restore.classes[name]
-
-
-def _undefined(restore: Restore, name: tuple[str, str], place: Location) -> Build:
-    return restore.misfit(place, f"saved a {'.'.join(name)}; define or import that class before the load")
 
 
 def _is_record(cls: type) -> bool:
@@ -62,31 +33,44 @@ def is_frozen(cls: Any) -> bool:
 
 
 def _capture_record(capture: Capture, record: object, place: Location) -> Tree:
-    slots = fields_of(record)
+    if (
+        isinstance(record, dict | list)
+        and capture.is_dump
+        and not (place.top or capture.setup.label(id(record)))
+    ):
+        return capture.kinds["blueprint"].capture(capture, record, place)  # since it has items as well
+    slots = {name: it for name, it in fields_of(record).items() if not capture.setup.skips(place / name)}
     trees = dict(zip(slots, capture_slots(capture, record, slots.items(), place), strict=True))
     # A frozen one may be a key, so its tree has to be hashable too.
     value = tuple(trees.items()) if is_frozen(type(record)) else trees
-    return Tagged("record", value, _class_name(type(record)))
+    return Tagged("record", value, class_name(type(record)))
 
 
 def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
     key, trees = id(saved.value), dict(saved.value)
     if isinstance(saved.value, dict) and key in restore.builds and not place.top:
         return restore.builds[key]
-    cls = _find(restore, saved.extra, live, _is_record)
+    cls = find_class(restore, saved.extra, live, _is_record)
     if place.top and cls is not type(live):
         return restore.misfit(place, f"saved {saved.extra[1]}, live {type_name(live)}")
     if cls is None:
-        return _undefined(restore, saved.extra, place)
-    if is_dataclass(cls) and (new := [it.name for it in fields(cls) if it.init and it.name not in trees]):
-        return restore.misfit(place, f"live fields {', '.join(new)} were not saved")
+        return undefined(restore, saved.extra, place)
     same = type(live) is cls
+    kept = (
+        {name: it for name, it in fields_of(live).items() if restore.setup.skips(place / name)}
+        if same
+        else {}
+    )
+    if is_dataclass(cls) and (
+        new := [it.name for it in fields(cls) if it.init and it.name not in trees | kept]
+    ):
+        return restore.misfit(place, f"live fields {', '.join(new)} were not saved")
     in_place = place.top or (same and not is_frozen(cls) and may_fill(restore, live, place))
     values = plan_slots(restore, live, trees.items(), fields_of(live) if same else {}, place)
 
     def fill(record: object) -> object:
         getattr(record, "__dict__", {}).clear()
-        for name, value in zip(trees, values(), strict=True):
+        for name, value in (*zip(trees, values(), strict=True), *kept.items()):
             object.__setattr__(record, name, value)
         return record
 
@@ -103,13 +87,13 @@ def _is_named_tuple(cls: type) -> bool:
 
 def _capture_named_tuple(capture: Capture, value: tuple[Any, ...], place: Location) -> Tree:
     trees = capture_slots(capture, value, enumerate(value), place)
-    return Tagged("namedtuple", tuple(trees), _class_name(type(value)))
+    return Tagged("namedtuple", tuple(trees), class_name(type(value)))
 
 
 def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
-    cls = _find(restore, saved.extra, live, _is_named_tuple)
+    cls = find_class(restore, saved.extra, live, _is_named_tuple)
     if cls is None:
-        return _undefined(restore, saved.extra, place)
+        return undefined(restore, saved.extra, place)
     if len(cls._fields) != len(saved.value):
         return restore.misfit(place, f"saved {len(saved.value)} fields, live {len(cls._fields)}")
     slots = dict(enumerate(live)) if type(live) is cls else {}
@@ -120,13 +104,13 @@ def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Locatio
 def _capture_enum(capture: Capture, member: Enum, place: Location) -> Tree:
     # A combination of flags has no member of its own, only a value.
     value = member.value if is_atom(member.value) else member.name
-    return Tagged("enum", value, _class_name(type(member)))
+    return Tagged("enum", value, class_name(type(member)))
 
 
 def _plan_enum(restore: Restore, saved: Tagged, live: object, place: Location) -> Build:
-    cls = _find(restore, saved.extra, live, lambda cls: issubclass(cls, Enum))
+    cls = find_class(restore, saved.extra, live, lambda cls: issubclass(cls, Enum))
     if cls is None:
-        return _undefined(restore, saved.extra, place)
+        return undefined(restore, saved.extra, place)
     try:
         member = cls(saved.value)
     except ValueError:

@@ -1,0 +1,221 @@
+"""Plain objects. One that set-up made is saved as a reference to it, and its changes are saved apart.
+
+One that training made is saved as a *blueprint*: its class's name, its attributes and its items. A load
+builds it from those, and runs no constructor.
+"""
+
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import is_dataclass
+from types import MemberDescriptorType
+from typing import Any
+
+from torch import nn
+from torch.distributions import Distribution
+
+from ...errors import UnsupportedStateError
+from ...internals import modules
+from ...introspect import attributes, instance_dict, is_users_class
+from ...snapshot.tree import Tagged, Tree
+from ..location import Location
+from ..reach import BASES, is_plain, is_plain_class, package_of
+from ..walks import Adapter, Build, Capture, Restore, Walk, type_name, unsupported
+from .classes import class_name, find_class, undefined
+from .containers import capture_slots, plan_slots
+from .objects import FOREIGN, OBJECT, has_adapter
+
+ABSENT: Any = object()
+_FILLED = (dict, list, set, deque)
+
+
+def items_of(container: Any) -> Any:
+    """A copy of a built-in type, made without any method that a subclass overrides."""
+    base: Any = _base(type(container))
+    if issubclass(base, dict):
+        return dict(base.items(container))
+    return (
+        base(base.__iter__(container))
+        if base in (set, frozenset, bytearray)
+        else list(base.__iter__(container))
+    )
+
+
+def put_items(container: Any, items: Any) -> None:
+    base: Any = _base(type(container))
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, item in items.items():
+            base.__setitem__(container, key, item)
+    else:
+        (set.update if base is set else base.extend)(container, items)
+
+
+def put_attribute(owner: Any, name: str, value: Any) -> None:
+    """Set it, or with `ABSENT` delete it, without the class's `__setattr__` or a property."""
+    if isinstance(owner, nn.Module) and name not in vars(owner):
+        children = modules.children_of(owner)
+        if isinstance(value, nn.Module) or (value is None and name in children):
+            children[name] = value
+            return
+        children.pop(name, None)
+    _put_own(owner, name, value)
+
+
+def _put_own(owner: Any, name: str, value: Any) -> None:
+    table = instance_dict(owner)
+    if table is None or isinstance(getattr(type(owner), name, None), MemberDescriptorType):
+        if value is not ABSENT:
+            object.__setattr__(owner, name, value)
+        elif name in attributes(owner):
+            object.__delattr__(owner, name)
+    elif value is ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def _base(cls: type) -> type:
+    return next(base for base in (tuple, frozenset, bytearray, *BASES) if issubclass(cls, base))
+
+
+def _may_build(walk: Walk, cls: type, place: Location) -> bool:
+    """A snapshot must not choose among all the classes that the program has imported."""
+    is_expected = is_users_class(cls) or walk.setup.is_known(cls) or has_adapter(cls)
+    is_data = is_dataclass(cls) or issubclass(cls, Distribution) or package_of(cls) == place.package
+    return is_plain_class(cls) and (is_expected or is_data)
+
+
+def capture_blueprint(capture: Capture, value: Any, place: Location, *, saves_itself: bool = False) -> Tagged:
+    """An object that `saves_itself` may have attributes that cannot be saved: its loader sees to those."""
+    cls, place = type(value), place._replace(ordinary=True, top=False)
+    if not (is_plain_class(cls) if saves_itself else _may_build(capture, cls, place)):
+        raise unsupported(
+            place, f"a {cls.__qualname__}, of a class that is not yours and that set-up did not use"
+        )
+    held, base = attributes(value), _base(cls)
+    if base is defaultdict:
+        held["default_factory"] = value.default_factory
+    trees: dict[str, Tree] = {}
+    items = capture.tree(items_of(value), place) if issubclass(base, _FILLED) else trees
+    form = {
+        "maxlen": value.maxlen if base is deque else None,
+        "is_own_dict": getattr(value, "__dict__", None) is value,
+    }
+    blueprint = Tagged("blueprint", items, (class_name(cls), trees, form))
+    with capture.ahead(value, blueprint):
+        for name, item in held.items():
+            with suppress(*[UnsupportedStateError] * saves_itself):
+                (trees[name],) = capture_slots(capture, None, [(name, item)], place)
+    return blueprint
+
+
+def blank_of(restore: Restore, saved: Tagged, live: object, place: Location) -> Any:
+    """An instance of the blueprint's class, with nothing in it. None if the class is not here."""
+
+    def accepts(cls: type) -> bool:
+        return _may_build(restore, cls, place) or (is_plain_class(cls) and hasattr(cls, "load_state_dict"))
+
+    cls = find_class(restore, saved.extra[0], live, accepts)
+    return cls and _base(cls).__new__(cls)  # type: ignore[call-overload]
+
+
+def _plan_blueprint(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
+    name, trees, form = saved.extra
+    if id(trees) in restore.builds:
+        return restore.builds[id(trees)]
+    if (built := blank_of(restore, saved, live, place)) is None:
+        return undefined(restore, name, place)
+    restore.builds[id(trees)] = lambda: built
+    place = place._replace(reuse=False, top=False)
+    values = plan_slots(restore, None, trees.items(), {}, place)
+    items = restore.plan(saved.value, None, place) if isinstance(built, _FILLED) else None
+
+    def fill() -> None:
+        if isinstance(built, deque):
+            deque.__init__(built, (), form["maxlen"])
+        if form["is_own_dict"]:
+            object.__setattr__(built, "__dict__", built)
+        for key, value in zip(trees, values(), strict=True):
+            _put_own(built, key, value)
+        if items:
+            put_items(built, items())
+
+    restore.placements.append(fill)
+    return lambda: built
+
+
+def _capture_plain(capture: Capture, value: Any, place: Location) -> Tree:
+    if place.top:
+        return Tagged("plain", {}, type_name(value))  # the registry puts the changes in
+    label = capture.setup.label(id(value))
+    return Tagged("setup", None, label) if label else capture_blueprint(capture, value, place)
+
+
+def _plan_plain(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
+    if saved.extra != type_name(live):
+        return restore.misfit(place, f"saved {saved.extra}, live {type_name(live)}")
+    return lambda: live
+
+
+def _capture_built(capture: Capture, value: Any, place: Location) -> Tree:
+    """Of a module or other object that training made, whose adapter can only fill a live one."""
+    adapter: Any = capture.adapter_for(value)
+    saves_itself = adapter in (FOREIGN, OBJECT)
+    if place.ordinary and not saves_itself:
+        return capture_blueprint(capture, value, place)
+    tree = adapter.capture(capture, value, place)
+    try:
+        return Tagged("built", tree, capture_blueprint(capture, value, place, saves_itself=saves_itself))
+    except UnsupportedStateError:
+        if place.ordinary:
+            raise
+        capture.cautions.append(
+            f"{place} was made in training, and a load cannot build it from its attributes. "
+            "Make it in set-up, or have the script build it before the load."
+        )
+        return tree
+
+
+def _plan_built(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
+    inner, blueprint = saved.value, saved.extra
+    key, adapter = id(blueprint.extra[1]), restore.adapter_for(live)
+    if key in restore.builds:
+        return restore.builds[key]
+    if adapter and adapter.kind == inner.kind and not _is_taken(restore, live):
+        if isinstance(live, nn.Module):
+            plan_module_attributes(restore, blueprint, live, place)
+        restore.builds[key] = restore.plan(inner, live, place)
+        return restore.builds[key]
+    build = _plan_blueprint(restore, blueprint, None, place)
+    if inner.kind in (FOREIGN.kind, OBJECT.kind) and build() is not None:
+        restore.plan(inner, build(), place)
+    return build
+
+
+def _is_taken(restore: Restore, live: object) -> bool:
+    is_taken = id(live) in restore.claimed
+    restore.claimed.add(id(live))
+    return is_taken
+
+
+def plan_module_attributes(restore: Restore, blueprint: Tagged, live: nn.Module, place: Location) -> None:
+    """Of a module whose tensors its adapter fills."""
+    trees = blueprint.extra[1]
+    restore.builds[id(trees)] = lambda: live
+    for name, tree in trees.get(modules.CHILDREN, {}).items():
+        child = modules.children_of(live).get(name)
+        if child is not None and isinstance(tree, Tagged) and tree.kind == "blueprint":
+            plan_module_attributes(restore, tree, child, place / name)
+    own = {name: tree for name, tree in trees.items() if not modules.is_bookkeeping(name)}
+    own |= {name: trees[name] for name in modules.HOOKS if trees.get(name) and not vars(live).get(name)}
+    values = plan_slots(restore, None, own.items(), vars(live), place._replace(reuse=False))
+    restore.placements.append(lambda: vars(live).update(zip(own, values(), strict=True)))
+
+
+def _never(value: object) -> bool:
+    return False
+
+
+PLAIN = Adapter("plain", is_plain, _capture_plain, _plan_plain)
+BLUEPRINT = Adapter("blueprint", _never, capture_blueprint, _plan_blueprint, creates=True)
+BUILT = Adapter("built", _never, _capture_built, _plan_built, creates=True)

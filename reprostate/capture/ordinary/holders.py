@@ -1,0 +1,234 @@
+"""What one object held when set-up ended: to tell what has changed, to save that, and to undo it.
+
+A holder's *slots* are what can change in it. An attribute's slot has its name, and `WHOLE` is the one
+slot of an object that is saved in one piece.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from operator import is_
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...introspect import attributes, closure
+from ...seeds import get_state, set_state
+from ...snapshot.tree import Tagged, Tree
+from ..adapters.containers import capture_slots, plan_slot
+from ..adapters.instances import ABSENT, items_of, put_attribute, put_items
+from ..adapters.tensors import plan_kept
+from ..location import Location
+from ..walks import Build, Capture, Restore, is_atom, is_kind, unsupported
+from .marks import Mark, bits_mark, place_mark
+
+WHOLE = ""
+DELETED = Tagged("deleted", None)
+Undo = Callable[[], object]
+
+
+class Holder:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def changed(self) -> Collection[str]:
+        raise NotImplementedError
+
+    def now(self, slot: str) -> Any:
+        return self.value
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        return capture.tree(self.value, place._replace(top=True))
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        restore.plan(saved, self.value, place._replace(top=True))
+
+    def is_harmless(self, slot: str) -> bool:
+        """Whether a load can do without this change, which cannot be saved."""
+        return False
+
+    def graft(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        """Give the object the parts that its adapter is to fill. With `saved` None, those of set-up."""
+
+    def undo(self, slot: str) -> Undo | None:
+        """The call that makes the slot as set-up left it. None if too little was kept for that."""
+        return None
+
+
+class AttributeHolder(Holder):
+    def __init__(self, value: Any, is_ignored: Callable[[str], bool]) -> None:
+        super().__init__(value)
+        self.is_ignored, self.before = is_ignored, self.read()
+
+    def read(self) -> dict[str, Any]:
+        return attributes(self.value) | {"__class__": type(self.value)}
+
+    def changed(self) -> Collection[str]:
+        before, now = self.before, self.read()
+        moved = [name for name, it in now.items() if before.get(name, ABSENT) is not it]
+        if len(now) != len(before) or moved:
+            moved += (name for name in before if name not in now)
+        return [
+            name
+            for name in moved
+            if not is_same(before.get(name, ABSENT), now.get(name, ABSENT)) and not self.is_ignored(name)
+        ]
+
+    def now(self, slot: str) -> Any:
+        return self.read().get(slot, ABSENT)
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        if slot == "__class__":
+            raise unsupported(place, "another class")
+        if (value := self.now(slot)) is ABSENT:
+            return DELETED
+        return capture_slots(capture, None, [(slot, value)], place._replace(path=place.path[:-1]))[0]
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        build: Build = (
+            (lambda: ABSENT)
+            if is_kind(saved, DELETED.kind)
+            else plan_slot(restore, saved, None, None, place._replace(reuse=False))
+        )
+        restore.placements.append(lambda: put_attribute(self.value, slot, build()))
+
+    def undo(self, slot: str) -> Undo | None:
+        if slot == "__class__":
+            return None
+        return partial(put_attribute, self.value, slot, self.before.get(slot, ABSENT))
+
+
+class ItemHolder(Holder):
+    """`mark` covers the insides of items that have no holders. `skipped` keys stay as they are."""
+
+    def __init__(self, value: Any, mark: Mark | None, skipped: Callable[[Any], bool] | None) -> None:
+        super().__init__(value)
+        self._mark, self._skipped = mark, skipped
+        self._before = self._read()
+        self._marked = mark and mark(self._before)
+
+    def changed(self) -> Collection[str]:
+        before, now = self._before, self._read()
+        if isinstance(now, set | bytearray):
+            same = before == now
+        else:
+            same = len(before) == len(now) and (
+                all(map(is_, _flat(before), _flat(now))) or all(map(is_same, _flat(before), _flat(now)))
+            )
+        return () if same and not self._is_changed_inside() else (WHOLE,)
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        return capture.tree(self._read(), place)
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        items = restore.plan(saved, None, place._replace(reuse=False))
+        restore.placements.append(lambda: self._put(items()))
+
+    def undo(self, slot: str) -> Undo | None:
+        return None if self._is_changed_inside() else partial(self._put, self._before)
+
+    def _is_changed_inside(self) -> bool:
+        return bool(self._mark and self._mark(self._before) != self._marked)
+
+    def _read(self) -> Any:
+        items = items_of(self.value)
+        return {key: it for key, it in items.items() if not self._skipped(key)} if self._skipped else items
+
+    def _put(self, items: Any) -> None:
+        if self._skipped:
+            items = items | {key: it for key, it in items_of(self.value).items() if self._skipped(key)}
+        put_items(self.value, items)
+
+
+class ArrayHolder(Holder):
+    """A tensor or array that may change in place. With `keep`, a copy is kept for `undo`."""
+
+    def __init__(self, value: Any, mark: Mark, keep: bool) -> None:
+        super().__init__(value)
+        self._mark, self._marked, self._shape, self._copy = mark, mark(value), value.shape, None
+        with suppress(Exception):  # not every kind of tensor can be compared or copied
+            if keep:
+                self._copy = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+            elif mark is bits_mark and not value.any():  # a buffer that training is to fill
+                self._copy = 0
+
+    def changed(self) -> Collection[str]:
+        trains = isinstance(self.value, torch.Tensor) and self.value.is_leaf and self.value.requires_grad
+        return (WHOLE,) if trains or self._mark(self.value) != self._marked else ()
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        if isinstance(self.value, np.ndarray) and self.value.shape != self._shape:
+            raise unsupported(place, "an array that was resized in place")
+        return super().capture(capture, slot, place)
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        if getattr(saved, "shape", self.value.shape) != self.value.shape:  # `resize_`, or new `data`
+            plan_kept(restore, saved, self.value, place, any_shape=True)
+        else:
+            super().plan(restore, slot, saved, place)
+
+    def undo(self, slot: str) -> Undo | None:
+        if self._copy is None or self.value.shape != self._shape:
+            return None
+        target = self.value if isinstance(self.value, np.ndarray) else self.value.detach()
+        return partial(target.__setitem__, ..., self._copy)
+
+
+class GeneratorHolder(Holder):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._state = get_state(value)
+
+    def changed(self) -> Collection[str]:
+        return (WHOLE,) if bits_mark(get_state(self.value)) != bits_mark(self._state) else ()
+
+    def undo(self, slot: str) -> Undo | None:
+        return partial(set_state, self.value, self._state)
+
+
+class AdaptedHolder(Holder):
+    """An object that has an adapter. It is saved by every dump, or with `mark` by those that see a change."""
+
+    def __init__(self, value: Any, mark: Mark | None = None) -> None:
+        super().__init__(value)
+        self._mark, self._marked = mark, mark and mark(value)
+
+    def changed(self) -> Collection[str]:
+        return () if self._mark and self._mark(self.value) == self._marked else (WHOLE,)
+
+
+class OpaqueHolder(Holder):
+    """An iterator, an open file or the like, of which no more can be known than that it has moved."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._marked = place_mark(value)
+
+    def changed(self) -> Collection[str]:
+        return () if place_mark(self.value) == self._marked else (WHOLE,)
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        raise unsupported(place, f"of type {type(self.value).__qualname__}")
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether a slot that held one of these and now holds the other is unchanged."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is tuple:
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if type(one) is MethodType:
+        return one.__self__ is other.__self__ and one.__func__ is other.__func__
+    if type(one) is FunctionType:
+        held = ((it.__defaults__, *closure(it).values()) for it in (one, other))
+        return one.__code__ is other.__code__ and all(map(is_, *held))
+    if isinstance(one, float | complex | np.generic):  # -0.0 is not 0.0, and a NaN is itself
+        return np.asarray(one).tobytes() == np.asarray(other).tobytes()
+    return is_atom(one) and bool(one == other)
+
+
+def _flat(items: Any) -> Any:
+    return chain(items, items.values()) if isinstance(items, dict) else items

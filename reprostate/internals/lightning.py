@@ -5,12 +5,14 @@ Lightning's own way of restarting a loop counts a batch twice, drops a plateau s
 """
 
 import signal
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.trainer.connectors.signal_connector import _HandlersCompose
 
@@ -131,6 +133,23 @@ class SavedLoop:
             loop.on_iteration_done()
 
 
+class _AnnouncingConnector(_CheckpointConnector):
+    waiting: Callable[[], None] | None = None
+
+    def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
+        waiting, self.waiting = self.waiting, None
+        if waiting:
+            waiting()
+        super()._restore_modules_and_callbacks(*args, **kwargs)
+
+
+def call_before_restoring(trainer: Any, function: Callable[[], None]) -> None:
+    """Once, after the hooks that build the module and before a checkpoint, if there is one, changes it."""
+    connector = _AnnouncingConnector(trainer)
+    vars(connector).update(vars(trainer._checkpoint_connector), waiting=function)
+    trainer._checkpoint_connector = connector
+
+
 def reload_loader_if_due(trainer: Any) -> None:
     trainer.fit_loop.setup_data()
 
@@ -166,4 +185,4 @@ def validates_by_time(trainer: Any) -> bool:
 
 
 # Lightning's own attributes of a module that change as it trains, and are no state.
-BOOKKEEPING = ("_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state")
+BOOKKEEPING = ("_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_device", "*._device")

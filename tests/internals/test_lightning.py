@@ -53,6 +53,29 @@ def test_lightning_handles_sigterm_during_a_fit_and_undoes_any_handler_after_it(
     assert in_child(run) == ((True, False), signal.getsignal(signal.SIGTERM))
 
 
+def test_a_function_is_called_once_between_building_a_module_and_restoring_it(tmp_path):
+    events = []
+
+    class Telling(Module):
+        def setup(self, stage):
+            if stage == "fit":
+                internals.call_before_restoring(self.trainer, lambda: events.append("called"))
+
+        def configure_model(self):
+            events.append("built")
+
+        def on_load_checkpoint(self, checkpoint):
+            events.append("restored")
+
+    def run():
+        (trainer := trainer_with()).fit(module := Telling(), [1])
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+        trainer_with().fit(Telling(), [1], ckpt_path=tmp_path / "a.ckpt")
+        return events, [name for name in internals.BOOKKEEPING if not hasattr(module, name.lstrip("*."))]
+
+    assert in_child(run) == (["built", "called", "built", "called", "restored"], [])
+
+
 def test_the_logged_values_carry_a_running_mean_to_another_trainer():
     def run(batches, saved=None):
         class Carrying(Module):

@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,11 +30,16 @@ class Exact(Callback, Observer):
 
     It registers the module, optimizers, schedulers, training loader and callbacks. Each batch is one step
     of the State, and validation runs in `state.isolated`.
+
+    Args:
+        skip: Attributes of the module, the data module and the callbacks that are not to be saved, as for
+            `State.register`.
     """
 
     _fit: Fit
 
-    def __init__(self) -> None:
+    def __init__(self, *, skip: Sequence[str] = ()) -> None:
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
         self._fitting = self.is_at_rest = self._in_step = self._updated = self._interrupted = False
         self._cleanup, self._validation = ExitStack(), ExitStack()
         self._savers: list[ModelCheckpoint] = []
@@ -52,7 +57,8 @@ class Exact(Callback, Observer):
                 f"callbacks, with the same arguments:\n{_IMPORT}"
             )
         trainer.callbacks = [self, *(it for it in trainer.callbacks if it is not self)]
-        self._fit, self._fitting, self.is_at_rest = Fit(trainer, module, engine), True, False
+        self._fit = Fit(trainer, module, engine, self._skip)
+        self._fitting, self.is_at_rest = True, False
         self._cleanup.enter_context(subscribed(self))
         if _SAMPLER_SEED not in os.environ:
             os.environ[_SAMPLER_SEED] = str(zlib.crc32(str(engine.clock.seed).encode()))

@@ -1,10 +1,13 @@
 """One call of `trainer.fit`: what it registers, how it is dumped, and how it is loaded."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.pytorch.loggers import Logger
 
+from ...capture import leave_alone
 from ...data import DataLoader, is_epoch_used_up, registered_name
 from ...engine import Engine
 from ...errors import warn
@@ -16,11 +19,14 @@ from .refusals import check_training_loader, refuse
 
 _PREFIX = "fit_"  # of the registered names, which leaves the usual ones to the script
 _PLACE = f"{KEY}_fit"  # the entry for what a resume must know before it can load
+_NO_PART_OF_TRAINING = (callbacks.Checkpoint, callbacks.ModelSummary, callbacks.ProgressBar, callbacks.Timer)
 
 
 class Fit:
-    def __init__(self, trainer: Trainer, module: LightningModule, engine: Engine) -> None:
-        self.trainer, self.module, self.engine = trainer, module, engine
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, engine: Engine, skip: Sequence[str]
+    ) -> None:
+        self.trainer, self.module, self.engine, self._skip = trainer, module, engine, skip
         self.loader: Any = None
         self.has_begun = self.was_cut_short = self.is_over = False
         self._checkpoint: dict[str, Any] | None = None  # until it is loaded
@@ -30,7 +36,21 @@ class Fit:
             io if isinstance(io, WholeCheckpointIO) else WholeCheckpointIO(io)
         )
         for name in [name for name in engine.registry.objects if name.startswith(_PREFIX)]:
-            engine.registry.objects.pop(name)  # an earlier fit's
+            engine.registry.remove(name)  # an earlier fit's
+        leave_alone(Trainer, Logger, *_NO_PART_OF_TRAINING)
+        loops.call_before_restoring(trainer, self._end_setup)
+
+    def _end_setup(self) -> None:
+        """The last moment at which a first start and a resume have the same objects."""
+        self.engine.end_setup()
+        self._register("module", self.module, skip=[*loops.BOOKKEEPING, *self._skip])
+        trainer: Any = self.trainer
+        owners = {"data": trainer.datamodule} if trainer.datamodule else {}
+        for callback in filter(_is_scripts, trainer.callbacks):
+            name = type(callback).__name__
+            owners[f"{name}{sum(type(it).__name__ == name for it in owners.values()) or ''}"] = callback
+        for name, owner in owners.items():
+            self._register(name, owner, skip=self._skip, by_attributes=True)
 
     def take_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The load itself waits until the loader exists and `on_train_start` can spoil nothing."""
@@ -42,14 +62,14 @@ class Fit:
 
     def start_fit(self) -> None:
         """Lightning has not yet loaded the optimizers, so their settings are still the script's."""
-        self._wrapped = self.trainer.model  # by DDP, which Lightning takes off before its last hooks
+        if self.trainer.model is not self.module:
+            self._register("wrapper", self.trainer.model, skip=["*"])
         for number, optimizer in enumerate(self.trainer.optimizers):
             self._register(f"optimizer{number or ''}", optimizer)
         for number, config in enumerate(self.trainer.lr_scheduler_configs):
             self._register(f"schedule{number or ''}", config.scheduler)
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
             self._register("scaler", scaler)
-        self.engine.registry.settle()
         if self._loop:
             self._loop.at_fit_start()
 
@@ -60,13 +80,17 @@ class Fit:
             self.trainer.should_stop |= place["stopped_early"]
             self.was_cut_short, self.is_over = place["was_cut_short"], place["is_over"]
             self._loop.at_train_start(self.was_cut_short)
+            if place["was_told_to_stop"] and not self.trainer.should_stop:
+                warn(
+                    "trainer.should_stop was set when this checkpoint was written, so its run ended there. "
+                    "Training goes on. To keep a run ended, stop it with EarlyStopping or max_steps."
+                )
 
     def begin(self) -> None:
-        """End set-up, and load. Due at the first hook after `on_train_start`, whichever that is."""
+        """Load. Due at the first hook after `on_train_start`, whichever that is."""
         if self.has_begun:
             return
         self.has_begun, self.is_over = True, False
-        self._register("module", self._wrapped)
         self._register("logged", loops.LoggedValues(self.trainer))
         self.engine.registry.settle()
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -114,6 +138,7 @@ class Fit:
         }
         checkpoint[_PLACE] = {
             "stopped_early": trainer.should_stop and bool(reasons - {EarlyStoppingReason.NOT_STOPPED}),
+            "was_told_to_stop": trainer.should_stop,
             "was_cut_short": self.was_cut_short,
             "is_over": self.is_over,
         }
@@ -123,10 +148,16 @@ class Fit:
         is_rebuilt = self.trainer.reload_dataloaders_every_n_epochs and self.loader.position
         return fingerprint(self.loader.peek()) if is_rebuilt and not is_epoch_used_up(self.loader) else None
 
-    def _register(self, name: str, obj: Any) -> Any:
+    def _register(self, name: str, obj: Any, **options: Any) -> Any:
         with self.engine.streams.preserved():
-            self.engine.registry.add(_PREFIX + name, obj, True)
+            self.engine.registry.add(_PREFIX + name, obj, True, **options)
         return obj
+
+
+def _is_scripts(callback: Callback) -> bool:
+    """Lightning saves the state of its own callbacks."""
+    package = type(callback).__module__.partition(".")[0]
+    return package not in ("lightning", "reprostate") and not isinstance(callback, _NO_PART_OF_TRAINING)
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

@@ -117,13 +117,14 @@ def fit(
     callbacks=list,
     then=None,
     strict=True,
+    skip=(),
     **options,
 ):
     """One process's fit. With a `folder`, it keeps every checkpoint there. Returns all its bits."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", PossibleUserWarning)
     if strict:
-        warnings.simplefilter("error", rs.InexactResumeWarning)
+        warnings.simplefilter("error", rs.ReprostateWarning)
     rs.State(7)
     module, callbacks = task(), callbacks()
     saving = {"every_n_train_steps": 1} if saving is None else saving
@@ -132,7 +133,7 @@ def fit(
     )
     options = QUIET | {"max_epochs": 2, "log_every_n_steps": 1, "logger": Rows()} | options
     trainer = L.Trainer(
-        callbacks=[*callbacks, Exact(), *savers], enable_checkpointing=bool(folder), **options
+        callbacks=[*callbacks, Exact(skip=skip), *savers], enable_checkpointing=bool(folder), **options
     )
     trainer.fit(module, **data(), ckpt_path=resume)
     if then:

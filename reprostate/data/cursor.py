@@ -70,6 +70,8 @@ class Cursor:
             self.source.start_over()
         elif self.source.spec.batches_per_epoch is None:
             self.source.next_lap()
+        elif self.position < self.source.spec.batches_per_epoch:
+            self.source.count_from_here()
         self.position, self.in_loop = 0, False
         self.endings += 1
         self._epochs.ended += 1
@@ -95,17 +97,23 @@ class Cursor:
         return head
 
     def _finish(self, batch: Any) -> Any:
+        if self.source.spec.batch_transform is None:
+            return batch
+        first, self._transformed = not self._transformed, True
+        return self.transformed(batch, next(self.source.passwords()), repeatable=first)
+
+    def transformed(self, batch: Any, password: str, *, repeatable: bool) -> Any:
+        """The transform may work in place, so it gets a copy if making a generator would repeat it."""
         spec = self.source.spec
         transform = spec.batch_transform
         if transform is None:
             return batch
-        password = f"{next(self.source.passwords())} Transform"
         self._seeder.newcomers()
-        first, self._transformed = not self._transformed, True
         with current_device(spec.device):
-            # The first call is repeated if it makes a generator, and it may work in place.
             batch = self._seeder.run(
-                password, lambda: transform(deepcopy(batch) if first else batch), repeatable=first
+                f"{password} Transform",
+                lambda: transform(deepcopy(batch) if repeatable else batch),
+                repeatable=repeatable,
             )
         for note in self._seeder.notes:
             spec.warn(note)

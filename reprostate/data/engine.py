@@ -87,11 +87,14 @@ class LoaderEngine:
             raise UsageError(f"{self.spec.title} has no batch left in this epoch. Call end_epoch() first.")
         return batch
 
+    def settings(self) -> dict[str, Any]:
+        return {"world_size": layout().data_size} | self.spec.settings(self._length)
+
     def state(self) -> dict[str, Any]:
         cursor = self.current()
-        place = {"epoch": self.epochs.ended, "position": cursor.position, "world_size": layout().data_size}
+        place = {"epoch": self.epochs.ended, "position": cursor.position}
         state, extras = (
-            place | self.spec.settings(self._length) | cursor.source.state(),
+            place | self.settings() | cursor.source.state(),
             cursor.source.extras(),
         )
         if state["batch_size"] != self._batch_size:
@@ -101,12 +104,14 @@ class LoaderEngine:
     def speaks_for(self, owner: Any, name: str) -> bool:
         return self.current().source.speaks_for(owner, name)
 
-    def misfits(self, saved: Any) -> list[str]:
+    def misfits(self, saved: Any, *, changed: bool = False) -> list[str]:
         if not isinstance(saved, dict) or not {"epoch", "position", "lap", "taken"} <= saved.keys():
             return ["what was saved is not the state of an rs.DataLoader"]
-        return [f"{key}: saved {old!r}, live {new!r}" for key, (old, new) in self._differences(saved).items()]
+        if changed:
+            return []
+        return [f"{key}: saved {old!r}, live {new!r}" for key, (old, new) in self.differences(saved).items()]
 
-    def _differences(self, saved: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    def differences(self, saved: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that set-up has changed, each as saved and as it is now."""
         self.current()
         live = self.spec.settings(self._length)
@@ -123,6 +128,9 @@ class LoaderEngine:
         if misfits := self.misfits(saved):
             rows = columns([(self.spec.name or "loader", misfit) for misfit in misfits])
             raise MismatchError(f"The saved state does not fit the loader; nothing was changed.\n{rows}")
+        self.go_to(saved)
+
+    def go_to(self, saved: dict[str, Any]) -> None:
         cursor = self.current()
         self.epochs.ended, self.loads = saved["epoch"], self.loads + 1
         cursor.position, cursor.in_loop, self._loaded = saved["position"], False, True
@@ -133,3 +141,5 @@ class LoaderEngine:
                 f"{self.spec.title} skips the rest of this pass over its data: its sampler or dataset "
                 "divides the data by itself, so on another number of ranks samples would repeat."
             )
+        if is_resharded(saved):
+            cursor.source.count_from_here()

@@ -10,8 +10,10 @@ from torch.utils.data import Dataset, IterableDataset
 
 from ..errors import UsageError
 from ..seeds import Seed, as_seed
+from . import changes
 from .engine import LoaderEngine
 from .iterator import BatchIterator
+from .lookup import Lookup
 from .loops import remaining_epochs
 from .shard import ShardOption, as_shard
 from .spec import LoaderSpec, TorchOptions
@@ -145,6 +147,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """A copy of the batch that comes next in this epoch, which is not consumed."""
         return self._engine.peek()
 
+    def indices(self, epoch: int, position: int) -> Any:
+        """The dataset's indices in this rank's batch at any place, counted from 0. Nothing moves."""
+        return Lookup(self._engine, epoch, position).indices()
+
+    def batch(self, epoch: int, position: int) -> Any:
+        """That batch itself, with the random draws that the loop gets. No stream moves."""
+        return Lookup(self._engine, epoch, position).batch()
+
     def end_epoch(self) -> None:
         """Drop the rest of the epoch, as after a `break`. Does nothing between two epochs."""
         if self.position:
@@ -172,9 +182,14 @@ def registered_name(loader: DataLoader[Any]) -> str | None:
     return loader._engine.spec.name
 
 
-def misfits(loader: DataLoader[Any], saved: Any) -> list[str]:
-    """Each reason why the loader would refuse this state."""
-    return loader._engine.misfits(saved)
+def misfits(loader: DataLoader[Any], saved: Any, *, changed: bool = False) -> list[str]:
+    """Each reason why the loader would refuse this state; with `changed`, why `load_changed` would."""
+    return loader._engine.misfits(saved, changed=changed)
+
+
+def load_changed(loader: DataLoader[Any], saved: dict[str, Any]) -> list[str]:
+    """Go as near to a saved place as the loader's new settings allow. Returns a line for each of those."""
+    return changes.load_changed(loader._engine, saved)
 
 
 def speaks_for(loader: DataLoader[Any]) -> Callable[[Any, str], bool]:

@@ -14,6 +14,10 @@ from ..seeds import Seed, password
 from .shard import RankShare, ShardOption
 
 
+class OutOfReach(Exception):
+    """Says why a batch cannot be found without running the loader up to it."""
+
+
 @dataclass(frozen=True, eq=False)
 class TorchOptions:
     """The attributes of torch's `DataLoader` that this one obeys."""
@@ -82,6 +86,7 @@ class LoaderSpec(TorchOptions):
         if self.name is not None and layout().replicas:
             self._require_one_order()
         if isinstance(self.shard, tuple):
+            self._warn_if_divided_twice(self.shard[1])
             return RankShare(*self.shard)
         if self.name is None or layout().data_size == 1:
             return RankShare()
@@ -94,6 +99,17 @@ class LoaderSpec(TorchOptions):
                 "or shard=(rank, world_size) to have its batches dealt out."
             )
         return RankShare(layout().data_rank, layout().data_size)
+
+    def _warn_if_divided_twice(self, count: int) -> None:
+        sampler = self.inner_sampler
+        shares = sampler.num_replicas if isinstance(sampler, DistributedSampler) else 1
+        if min(count, shares) > 1 and count * shares > layout().data_size > 1 and "twice" not in self.warned:
+            self.warned.add("twice")
+            warn(
+                f"{self.title} has a DistributedSampler, which a framework may have put in, and also "
+                f"shard={self.shard}. That divides the data twice, and loses some. Leave out shard=.",
+                UserWarning,
+            )
 
     def _require_one_order(self) -> None:
         if self.is_iterable:

@@ -48,9 +48,9 @@ class HistoryCheck:
     def _differs(self, read: Callable[[], Any], batch: Any) -> bool:
         """The first batch has no past to undo, so it is simply read again."""
         with suppress(Exception):  # a dataset that cannot go back tells nothing
-            expected = _fingerprint(batch)
+            expected = batch_fingerprint(batch)
             with undone(self._past.values() if self._count > 1 else ()), preserved(self._roots):
-                return _fingerprint(read()) != expected
+                return batch_fingerprint(read()) != expected
         return False
 
     def _describe(self, paths: list[str], in_code: bool) -> str:
@@ -62,5 +62,5 @@ class HistoryCheck:
         return f"reading changes {', '.join(paths[:3])}, and each batch depends on those before it. {remedy}"
 
 
-def _fingerprint(batch: Any) -> int:
+def batch_fingerprint(batch: Any) -> int:
     return fingerprint(batch, lambda it: str(fingerprint(attributes(it))))

@@ -1,17 +1,19 @@
 """Call `set_epoch` on the samplers and datasets that have it."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from torch.utils.data import Sampler
 
-from ...introspect import instance_dict, is_scalar
+from ...introspect import fingerprint, instance_dict, is_scalar
 from ..parts.claims import LastCall
 from ..parts.finding import dataset_parts
-from ..parts.memory import Memory
+from ..parts.memory import Memory, preserved, undone
 from ..parts.probes import SequenceProbes
 from ..parts.states import PartStates
 from ..randomness.seeder import Seeder
+from ..spec import OutOfReach
 
 _told_by: dict[int, object] = {}  # by a dataset's id, since two loaders may share one
 
@@ -57,9 +59,10 @@ class EpochSetter:
         self._loaded: dict[str, Any] | None = None  # the extras, until the first call
         self._call: LastCall | None = None
         self._token = object()
+        self._pristine = Memory(self._listeners) if self._listeners else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_call": None}
+        return {**vars(self), "_call": None, "_pristine": None}
 
     def enter(self, lap: int, seeder: Seeder) -> None:
         if lap == self._lap and self._was_last():
@@ -101,6 +104,36 @@ class EpochSetter:
     def speaks_for(self, owner: Any, name: str) -> bool:
         return bool(self._call and self._call.speaks_for(owner, name, self._was_last()))
 
+    @property
+    def listens(self) -> bool:
+        return bool(self._listeners)
+
+    def visit(self, lap: int, current: int) -> None:
+        """Put the dataset in any lap. The caller must have `preserved` it."""
+        if self._pristine and not (lap == self._lap and self._call and self._was_last()):
+            changes, expected = self._pristine.changed(), self.state(current)
+            expected = expected | (self._numbers if current == self._lap else {})
+            # A trial tells which changes are set_epoch's. The others are the script's, and stay.
+            with undone(changes), preserved(self._listeners, fully=True):
+                memory = Memory(self._listeners)
+                self._tell_all(range(current))
+                is_known = fingerprint(_get(dataset_parts(self._listeners), expected)) == fingerprint(
+                    expected
+                )
+                self._tell_all(range(current, max(current, lap) + 1))
+                told = [change.path for change in memory.changed()]
+            if not is_known:
+                raise OutOfReach("calling set_epoch for each epoch does not give the dataset that it has now")
+            for change in changes:
+                if change.is_within(told):
+                    change.note.put_back(change.slot)
+            self._tell_all(range(lap + 1))
+
+    def _tell_all(self, laps: range) -> None:
+        seeder = Seeder({"dataset": self._dataset})
+        for lap in laps:
+            seeder.run(f"{self._password} Epoch: {lap}", partial(set_epoch, "dataset", self._dataset, lap))
+
     def _was_last(self) -> bool:
         return all(_told_by.get(id(x)) is self._token for x in self._listeners.values())
 
@@ -141,6 +174,10 @@ def _numbers(parts: dict[str, Any]) -> dict[str, Any]:
         for name, value in (instance_dict(part) or {}).items()
         if name.endswith("epoch") and is_scalar(value)
     }
+
+
+def _get(parts: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: getattr(parts.get(key.rpartition(".")[0]), key.rpartition(".")[2], None) for key in keys}
 
 
 def _put(parts: dict[str, Any], values: dict[str, Any]) -> None:

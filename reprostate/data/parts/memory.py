@@ -65,12 +65,16 @@ class Change(NamedTuple):
 
 
 class Memory:
-    """With `thorough`, large arrays and long lists are noted in full, and not only by a few samples."""
+    """With `thorough`, large arrays and long lists are noted in full, and not only by a few samples.
 
-    def __init__(self, roots: Mapping[str, Any], *, thorough: bool = False) -> None:
+    With `copying`, they are also copied, so that they can be put back.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], *, thorough: bool = False, copying: bool = False) -> None:
         self._entries: list[Change] = []
         self.iterators: list[str] = []  # whose place can be neither read nor put back
-        self._copies, self._hashes = _COPIED, _HASHED * thorough
+        self._copies, self._largest = (_HASHED, _HASHED) if copying else (_COPIED, _SMALL)
+        self._hashes = _HASHED * thorough
         self._items = _ITEMS_OF_LISTS if thorough else _ITEMS
         self._names: set[str] = set()  # that the user's code mentions
         self._clocks: list[Node] = []
@@ -135,7 +139,7 @@ class Memory:
 
     def _array_note(self, array: Any) -> Note | None:
         if type(array) is np.ndarray and array.flags.writeable:
-            keep, whole = array.nbytes <= min(_SMALL, self._copies), array.nbytes <= self._hashes
+            keep, whole = array.nbytes <= min(self._largest, self._copies), array.nbytes <= self._hashes
             self._copies, self._hashes = (
                 self._copies - keep * array.nbytes,
                 self._hashes - whole * array.nbytes,
@@ -145,16 +149,19 @@ class Memory:
             return None
         is_dense = array.layout is torch.strided and not (array.is_nested or array.is_quantized)
         keep = (
-            is_dense and array.is_cpu and not array.is_shared() and array.nbytes <= min(_SMALL, self._copies)
+            is_dense
+            and array.is_cpu
+            and not array.is_shared()
+            and array.nbytes <= min(self._largest, self._copies)
         )
         self._copies -= array.nbytes if keep else 0
         return TensorNote(array, keep)
 
 
 @contextmanager
-def preserved(roots: Mapping[str, Any]) -> Iterator[None]:
+def preserved(roots: Mapping[str, Any], *, fully: bool = False) -> Iterator[None]:
     """The block leaves no trace in these objects, but for what they load on first use."""
-    memory = Memory(roots)
+    memory = Memory(roots, thorough=fully, copying=fully)
     try:
         yield
     finally:

@@ -18,14 +18,16 @@ _ROUNDS = 8
 _AT_ONCE = 1 << 14  # indices computed together
 
 
-def batches(size: int, batch_size: int, numbers: range, password: str | None) -> Iterator[NDArray[np.int64]]:
-    """The indices of each of these batches, shuffled if there is a password."""
+def batches(
+    size: int, batch_size: int, numbers: range, password: str | None, start: int = 0
+) -> Iterator[NDArray[np.int64]]:
+    """The indices of these batches, counted from sample `start`, and shuffled if there is a password."""
     shuffle = None if password is None else Shuffle(size, password)
     batch_size = min(batch_size, max(size, 1))
     count = max(1, _AT_ONCE // batch_size)
     for first in range(0, len(numbers), count):
         some = numbers[first : first + count]
-        places = (np.array(some, np.int64)[:, None] * batch_size + np.arange(batch_size)).ravel()
+        places = (np.array(some, np.int64)[:, None] * batch_size + np.arange(batch_size)).ravel() + start
         places = places[places < size]
         indices = places if shuffle is None else shuffle[places]
         yield from (indices[row : row + batch_size] for row in range(0, len(indices), batch_size))

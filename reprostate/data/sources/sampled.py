@@ -11,9 +11,10 @@ from ...errors import warn
 from ..fetching.fetcher import Fetched, FetchTask, Unread
 from ..parts.finding import dataset_parts
 from ..parts.probes import SequenceProbes
-from ..spec import LoaderSpec, is_resharded
+from ..shard import RankShare
+from ..spec import LoaderSpec, OutOfReach, is_resharded
 from .indexed import IndexedSource
-from .sampler_runner import CannotRunAhead, DrawnIndices, SamplerRunner
+from .sampler_runner import DrawnIndices, SamplerRunner
 from .source import BatchSource
 
 
@@ -93,15 +94,34 @@ class SampledSource(IndexedSource):
         return self._runner.replayed.covers(owner, name) or super().speaks_for(owner, name)
 
     def reshard(self, saved: dict[str, Any]) -> bool:
-        if self.spec.shard is not False:
+        sampler = self.spec.inner_sampler
+        if isinstance(self.spec.shard, tuple) or not (
+            self.spec.shard is False or isinstance(sampler, DistributedSampler)
+        ):
             return True
         self._runner.checksum = None
-        sampler = self.spec.inner_sampler
-        if type(sampler) is not DistributedSampler:
+        if type(sampler) is not DistributedSampler or self._runner.steering.history:
             return False
         # Its ranks take turns along one permutation, so what they have used is a prefix of that.
         self.taken = -(-self.taken * saved["world_size"] // sampler.num_replicas)
         return True
+
+    def as_if_ramped(self, saved: dict[str, Any], first: int) -> dict[str, Any]:
+        memory, key = dict(saved["sampler"]), "sampler.batch_size"
+        memory["now"] = memory["now"] | {key: saved["batch_size"]}
+        memory["start"] = None if memory["start"] is None else {key: first} | memory["start"]
+        return saved | {"sampler": memory}
+
+    def batches_in(self, lap: int) -> int:
+        try:
+            return len(self.spec.index_sampler)
+        except TypeError:
+            raise OutOfReach("its sampler has no length, by which to divide it into epochs") from None
+
+    def _indices_at(self, lap: int, taken: int, share: RankShare) -> Iterator[Any]:
+        batches = self._runner.batches_of(lap, self.lap, self.taken, share)
+        some = list(islice(batches, taken, taken + share.step))
+        return iter([some[share.first]] if len(some) == share.step else [])
 
     def close(self, *, keep_workers: bool = False) -> None:
         super().close(keep_workers=keep_workers)
@@ -143,7 +163,7 @@ class SampledSource(IndexedSource):
             try:
                 guesses = twin.rest(*place)
                 first = list(islice(guesses, 1))
-            except CannotRunAhead as reason:
+            except OutOfReach as reason:
                 self._do_without_guesses(str(reason))
                 return iter(())
             ahead, self._guesses = tee(chain(first, _as_far_as_possible(guesses)))
@@ -151,5 +171,5 @@ class SampledSource(IndexedSource):
 
 
 def _as_far_as_possible(guesses: Iterator[DrawnIndices]) -> Iterator[DrawnIndices]:
-    with suppress(CannotRunAhead):
+    with suppress(OutOfReach):
         yield from guesses

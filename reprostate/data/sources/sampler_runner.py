@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from copy import copy, deepcopy
-from functools import partial
-from itertools import count, islice
+from functools import partial, reduce
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,10 @@ from ..parts.states import PartStates, is_stateful
 from ..parts.steering import Steering
 from ..randomness.seeder import Seeder, origins
 from ..shard import RankShare
+from ..spec import OutOfReach
 
 _INERT_RUN = 256  # batches under one seeding, for a sampler that may run ahead
+_LONGEST = 100_000  # batches of a lap that a look-up runs through
 
 
 class DrawnIndices(NamedTuple):
@@ -27,18 +29,14 @@ class DrawnIndices(NamedTuple):
     checksum: int  # of the lap up to the end of this batch's round
 
 
-class CannotRunAhead(Exception):
-    pass
-
-
-class _OutOfReach(Iterator[Any]):
+class _Withheld(Iterator[Any]):
     """Stands in a sampler's copy for an iterator, whose items belong to the sampler itself."""
 
     def __init__(self, path: str) -> None:
         self._path = path
 
     def __next__(self) -> Any:
-        raise CannotRunAhead(f"{self._path} is an iterator, which cannot be copied to run ahead")
+        raise OutOfReach(f"{self._path} is an iterator, which cannot be copied to run ahead")
 
 
 class SamplerRunner:
@@ -94,7 +92,7 @@ class SamplerRunner:
             for value in (instance_dict(part) or {}).values():
                 if not any(value is other for other in self._parts.values()) and _is_shared(value):
                     shared[id(value)] = value
-        shared |= {id(it): _OutOfReach(path) for path, it in iterators(self._parts).items()}
+        shared |= {id(it): _Withheld(path) for path, it in iterators(self._parts).items()}
         shared[id(self._states.original)] = self._states.original
         twin = copy(self)
         twin._sampler, twin._parts, twin._states, twin.steering = deepcopy(
@@ -119,6 +117,30 @@ class SamplerRunner:
             if self.checksum not in (None, checksum) and (self.is_inert or not steered):
                 self._warn("its sampler gave other indices when it was replayed")
         return _rounds(batches, checksum if self.checksum is None else self.checksum, share)
+
+    def batches_of(self, lap: int, current: int, taken: int, share: RankShare) -> Iterator[Any]:
+        """The batches of any lap, from a copy of a sampler that has given `taken` of the `current` one."""
+        if lap < current and self._now():
+            raise OutOfReach("its sampler has changed since. Load a snapshot from that time, and ask again")
+        try:
+            twin = self.twin()
+        except Exception as error:
+            raise OutOfReach(f"its sampler cannot be copied ({error})") from None
+        twin.steering.notice(taken)
+        if lap < current or (lap > current and self.is_inert):
+            twin.steering.history = []
+            return twin._lap(lap, share, rewind=False)
+        batches = twin._lap(current, share, rewind=bool(taken))
+        given = list(islice(batches, taken))
+        if self.checksum not in (None, reduce(lambda past, it: fingerprint((past, it)), given, 0)):
+            raise OutOfReach("its sampler gives other indices when it is run again")
+        batches = chain(given, batches)
+        for following in range(current + 1, lap + 1):
+            if next(islice(batches, _LONGEST, None), None) is not None:
+                raise OutOfReach(f"its sampler gives more than {_LONGEST} batches in the epoch before")
+            twin.steering.history = []
+            batches = twin._lap(following, share, rewind=False)
+        return batches
 
     def _forget_lap(self) -> None:
         self._start, self.checksum, self.steering.history = None, 0, []

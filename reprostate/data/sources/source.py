@@ -29,6 +29,7 @@ class BatchSource(ABC):
         self.spec, self.password = spec, spec.password()
         self.lap = 0
         self.taken = 0  # batches of this lap, by all the ranks that share its order
+        self.since = (0, 0)  # the lap and `taken` before which places were counted otherwise
         self.share = RankShare()
         self.rota: Rota | None = None
         self.workers: Workers | None = None
@@ -77,8 +78,18 @@ class BatchSource(ABC):
 
     def passwords(self) -> Iterator[str]:
         """One for each batch of this rank, from the head on."""
-        lap, share = f"{self.password} Epoch: {self.lap}", self.share
-        return (f"{lap} Batch: {n}{share.suffix}" for n in count(self.taken + share.first, share.step))
+        return self._passwords(self.lap, self.taken, self.share)
+
+    def _passwords(self, lap: int, taken: int, share: RankShare) -> Iterator[str]:
+        start = f"{self.password} Epoch: {lap}"
+        return (f"{start} Batch: {n}{share.suffix}" for n in count(taken + share.first, share.step))
+
+    def count_from_here(self) -> None:
+        self.since = self.lap, self.taken
+
+    def as_if_ramped(self, saved: dict[str, Any], first: int) -> dict[str, Any]:
+        """The saved state of a loader that set-up gave this batch size, for one that has another."""
+        return saved
 
     def next_lap(self) -> None:
         self.lap, self.taken, self._restarts = self.lap + 1, 0, 0
@@ -99,11 +110,12 @@ class BatchSource(ABC):
 
     def extras(self) -> dict[str, Any]:
         """What format 2 adds to the state."""
-        return {}
+        return {"since": self.since} if any(self.since) else {}
 
     def load(self, saved: dict[str, Any]) -> None:
         self.close()
         self.lap, self.taken = saved["lap"], saved["taken"]
+        self.since = tuple(saved.get("extras", {}).get("since", (0, 0)))
 
     def speaks_for(self, owner: Any, name: str) -> bool:
         return False

@@ -83,7 +83,7 @@ class StreamReader:
             self._steering.rewind()
             self._steering.repeat(range(mark["count"] if self._can_resume(mark) else 0))
         if mark["count"] and not mark["done"] and not self._can_resume(mark):
-            self._mark = FRESH | {"start": mark["start"]}
+            self._mark = FRESH | {key: mark[key] for key in ("start", "widths") if key in mark}
             while self._mark["count"] < mark["count"] and not self._mark["done"]:
                 self._step()
             if self._mark["done"] or self._mark["checksum"] != mark["checksum"]:
@@ -145,7 +145,8 @@ class StreamReader:
         }
 
     def _read(self) -> tuple[Any, list[Any], StreamMark]:
-        width = self._width or 1
+        earlier = (width for until, width in self._mark.get("widths", ()) if self._mark["count"] < until)
+        width = next(earlier, self._width or 1)
         samples, once = self._open() if self._samples is None else ([], self._mark["drawn_once"])
         assert self._samples is not None
         watched = {path: g for path, g in self.seeder.generators().items() if path in once} if once else {}

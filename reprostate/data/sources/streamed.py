@@ -86,7 +86,15 @@ class StreamSource(BatchSource):
         return super().state() | extra
 
     def extras(self) -> dict[str, Any]:
-        return self._steering.state(self._batches_read)
+        return super().extras() | self._steering.state(self._batches_read)
+
+    def as_if_ramped(self, saved: dict[str, Any], first: int) -> dict[str, Any]:
+        """A replay must cut the batches that it reads again as they were cut then."""
+        marks = [
+            mark | {"widths": [*mark.get("widths", ()), (mark["count"], first)]} if mark["count"] else mark
+            for mark in saved["marks"]
+        ]
+        return saved | {"marks": marks}
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)

@@ -1,5 +1,6 @@
 """Which process this is, and how the processes of one run agree."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,9 @@ import torch.distributed as dist
 from . import errors
 from .errors import ReprostateError, UsageError
 from .internals.distributed import world_timeout
+
+_FRAME = 64  # numbers in the message that opens every call
+_ALL_MUST_CALL = "All ranks must call dump and load; do not put them behind `if rank == 0`."
 
 
 def _distributed() -> bool:
@@ -27,32 +31,27 @@ def world_size() -> int:
 
 
 class Team:
-    """All ranks, on a process group that nothing else uses. Every method is collective.
+    """All ranks, on a process group that training does not use. Every method is collective.
 
     The group is gloo's even where training runs on NCCL: the messages are host memory, so they cost
     no device synchronisation, and an absent rank gives an exception, not an aborted process.
     Messages are msgpack values. A team of one needs no `torch.distributed` at all.
     """
 
-    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self.group = group
+    def __init__(self, group: "dist.ProcessGroup | None" = None, purpose: str = "") -> None:
+        self.group, self._purpose = group, purpose
         self.rank = dist.get_rank(group) if group else 0
         self.size = dist.get_world_size(group) if group else 1
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The element-wise maximum over the ranks."""
-        if not self.group:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        with _all_must_call():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
-        return tensor.tolist()
+        return self._open("maximum", values)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """The value of rank `source`."""
         if not self.group:
             return value
-        (message,) = self._pack([value if self.rank == source else None])
+        (message,) = self._pack("broadcast", [value if self.rank == source else None])
         with _all_must_call():
             dist.broadcast(message, source, group=self.group)
         return _unpack(message)
@@ -61,7 +60,7 @@ class Team:
         """Every rank's value on rank 0, and an empty list on the others."""
         if not self.group:
             return [value]
-        (message,) = self._pack([value])
+        (message,) = self._pack("gather", [value])
         messages = [torch.empty_like(message) for _ in range(self.size)] if self.rank == 0 else []
         with _all_must_call():
             dist.gather(message, messages or None, group=self.group)
@@ -71,7 +70,7 @@ class Team:
         """Every rank's value, on every rank."""
         if not self.group:
             return [value]
-        (message,) = self._pack([value])
+        (message,) = self._pack("all_gather", [value])
         messages = message.new_empty(self.size * len(message))
         with _all_must_call():
             all_gather_into(messages, message, self.group).wait()
@@ -81,7 +80,7 @@ class Team:
         """This rank's element of rank 0's `values`."""
         if not self.group:
             return values[0]
-        messages = self._pack(values if self.rank == 0 else [None])
+        messages = self._pack("scatter", values if self.rank == 0 else [None])
         message = torch.empty_like(messages[0])
         with _all_must_call():
             dist.scatter(message, messages if self.rank == 0 else None, group=self.group)
@@ -121,17 +120,38 @@ class Team:
             raise ReprostateError(f"On rank {source}: {kind}: {message}")
 
     def _share(self, error: Exception | None) -> Any:
-        (from_end,) = self.maximum([0 if error is None else self.size - self.rank])
+        (from_end,) = self._open("together", [0 if error is None else self.size - self.rank])
         if from_end:
             return self.broadcast([self.rank, type(error).__name__, str(error)], self.size - from_end)
         return None
 
-    def _pack(self, values: Sequence[Any]) -> list[torch.Tensor]:
+    def _pack(self, call: str, values: Sequence[Any]) -> list[torch.Tensor]:
         """Pack values to the one length that a collective needs: that of the longest on any rank."""
         packed = [msgpack.packb(value, unicode_errors="surrogatepass") for value in values]
-        (longest,) = self.maximum([max(map(len, packed))])
+        (longest,) = self._open(call, [max(map(len, packed))])
         framed = (len(data).to_bytes(8, "little") + data.ljust(longest) for data in packed)
         return [torch.frombuffer(bytearray(frame), dtype=torch.uint8) for frame in framed]
+
+    def _open(self, call: str, values: Sequence[int]) -> list[int]:
+        """The maximum of the values, once it is certain that all ranks are in the same call.
+
+        Teams share a group, and gloo aborts the process when the ranks' messages differ in size. So each
+        call begins with a message of one fixed size, which names it.
+        """
+        if not self.group:
+            return list(values)
+        name = zlib.crc32(f"{self._purpose} {call} {len(values)}".encode())
+        numbers = [name, -name, *values, *[0] * (_FRAME - 2 - len(values))]
+        highest, lowest, *agreed = self._reduce(numbers[:_FRAME])
+        if highest != -lowest:
+            raise UsageError(f"The ranks are in different calls of reprostate. {_ALL_MUST_CALL}")
+        return agreed + self._reduce(numbers[_FRAME:]) if numbers[_FRAME:] else agreed[: len(values)]
+
+    def _reduce(self, numbers: list[int]) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        with _all_must_call():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
 
 
 def all_gather_into(whole: torch.Tensor, part: torch.Tensor, group: "dist.ProcessGroup | None") -> Any:
@@ -153,22 +173,23 @@ def _all_must_call() -> Iterator[None]:
     except RuntimeError as error:
         raise UsageError(
             f"Rank {rank()} gave up waiting for the others: one has died or did not make this call. "
-            "All ranks must call dump and load; do not put them behind `if rank == 0`."
+            + _ALL_MUST_CALL
         ) from error
 
 
-_teams: "WeakKeyDictionary[object, dict[str, Team]]" = WeakKeyDictionary()
+_groups: "WeakKeyDictionary[object, dict[bool, dist.ProcessGroup]]" = WeakKeyDictionary()
 
 
-def team(purpose: str) -> Team:
-    """The team for one purpose. The first call for a purpose is collective: make it on the main thread.
+def team(purpose: str, *, background: bool = False) -> Team:
+    """The team for one purpose. Make this call on the main thread: the first one is collective.
 
-    Work that may overlap in time, such as a background dump and the loop's own, needs separate teams.
+    A gloo group connects every pair of ranks, so all teams share one. A second is opened for those that
+    work in the `background`, one at a time, while the main thread goes on.
     """
     if world_size() == 1:
         return Team()
-    teams = _teams.setdefault(dist.group.WORLD, {})
-    if purpose not in teams:
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    if background not in groups:
         with _all_must_call():
-            teams[purpose] = Team(dist.new_group(backend="gloo", timeout=world_timeout()))
-    return teams[purpose]
+            groups[background] = dist.new_group(backend="gloo", timeout=world_timeout())
+    return Team(groups[background], purpose)

@@ -1,5 +1,7 @@
 import time
 
+import torch.distributed as dist
+
 import reprostate as rs
 from reprostate import ranks
 from tests.processes import on_ranks
@@ -51,3 +53,36 @@ def test_a_rank_left_alone_times_out():
     error, _ = on_ranks(2, alone, timeout=2, outcomes=True)
     assert isinstance(error, rs.UsageError)
     assert "All ranks must call dump" in str(error)
+
+
+def test_a_maximum_takes_any_number_of_values():
+    def longer():
+        team = ranks.team("test")
+        return [team.maximum([n * team.rank for n in range(length)]) for length in (0, 62, 63, 200)]
+
+    assert on_ranks(2, longer) == [[list(range(length)) for length in (0, 62, 63, 200)]] * 2
+
+
+def test_a_rank_that_dumps_alone_in_a_run_is_told_so_at_once(tmp_path):
+    def train():
+        state = rs.State(7)
+        with rs.Run(tmp_path / "run", progress=False) as run:
+            for _ in run.iterate(steps=2):
+                pass
+            if state.rank == 0:
+                state.dump(tmp_path / "alone")
+
+    for error in on_ranks(2, train, outcomes=True):
+        assert isinstance(error, rs.UsageError) and "in different calls" in str(error)
+
+
+def test_a_run_opens_one_group_and_a_second_for_background_dumps(tmp_path):
+    def train():
+        state, counts = rs.State(7), []
+        for steps, background in ((1, False), (2, False), (3, True)):
+            with rs.Run(tmp_path, every_steps=1, background=background, progress=False) as run:
+                list(run.iterate(steps=steps))
+            counts.append(dist.get_pg_count() - 1)
+        return counts, state.steps_done
+
+    assert on_ranks(2, train) == [([1, 1, 2], 3)] * 2

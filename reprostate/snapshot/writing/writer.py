@@ -47,7 +47,7 @@ class Writer:
         In the background, this returns once the tensors are copied. With `link=False` every file is new.
         """
         self.wait()
-        team = ranks.team("snapshot")
+        team = ranks.team("snapshot", background=background)
         with team.together():
             store, secret = store_at(path), checked_secret(key)
             with collector_paused():

@@ -1,9 +1,4 @@
-"""Pin the order in which DDP sums gradients.
-
-An all-reduce adds the ranks' values in an order that depends on an element's place in its bucket, and
-DDP lays its buckets out anew after each process's first step. From three ranks up, that makes the first
-step after a resume differ. Here every element is summed in rank order, wherever it sits.
-"""
+"""Take charge of how each registered DDP module sums its gradients, and find those that are not registered."""
 
 import gc
 from collections.abc import Mapping
@@ -18,9 +13,10 @@ from ..errors import UsageError, warn
 from ..internals.distributed import has_communication_hook
 from ..internals.modules import submodules
 from ..layout import layout
-from ..ranks import all_gather_into, world_size
+from ..ranks import world_size
 from .destinations import View, view_of
 from .location import Location
+from .ordered_sums import OrderedSums, sum_in_rank_order
 
 _registered: WeakSet[nn.Module] = WeakSet()
 
@@ -32,7 +28,7 @@ def pin_reductions(name: str, root: nn.Module, wanted: bool) -> None:
         if layout().replicas:
             _take_over(prefix[:-1], module)
         elif wanted and not has_communication_hook(module):
-            module.register_comm_hook(module.process_group, sum_in_rank_order)
+            module.register_comm_hook(OrderedSums(module), sum_in_rank_order)
         else:
             cause = "keeps its own communication hook" if wanted else "is registered with pin_reduction=False"
             warn(f"{prefix[:-1]} {cause}, so a resume on three or more ranks may not give the same bits.")
@@ -62,35 +58,6 @@ def _unreduced(
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     future.set_result(bucket.buffer())
     return future
-
-
-def sum_in_rank_order(
-    group: dist.ProcessGroup,
-    bucket: dist.GradBucket,  # type: ignore[name-defined]
-) -> torch.futures.Future[torch.Tensor]:
-    """Rank r sums the r-th slice of every rank's bucket, and all gather the sums: an all-reduce's traffic.
-
-    Both collectives are issued here, on the backward pass's thread, so all ranks issue them in one order.
-    """
-    size, gradients = group.size(), bucket.buffer()
-    gradients.div_(size)
-    if size <= 2 or gradients.is_sparse:  # the order of two terms does not matter
-        work = dist.all_reduce(gradients, group=group, async_op=True)
-        return work.get_future().then(lambda future: future.value()[0])  # type: ignore[no-any-return]
-    length = gradients.numel()
-    padded = nn.functional.pad(gradients, (0, -length % size)) if length % size else gradients
-    slices = torch.empty_like(padded)
-    dist.all_to_all_single(slices, padded, group=group)
-    total, *others = slices.view(size, -1)
-    for other in others:
-        total.add_(other)
-    work = all_gather_into(padded, total, group)
-
-    def finish(future: torch.futures.Future[object]) -> torch.Tensor:
-        future.value()  # raises the collective's error
-        return padded[:length]
-
-    return work.get_future().then(finish)  # type: ignore[no-any-return]
 
 
 def unregistered_wrappers(captured: Mapping[View, Location]) -> list[str]:

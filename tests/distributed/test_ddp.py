@@ -225,3 +225,33 @@ def test_a_rank_that_dies_in_a_dump_leaves_the_old_snapshot(tmp_path):
 
     assert all(isinstance(it, Exception) for it in on_ranks(3, die, timeout=10, outcomes=True))
     assert on_ranks(3, load) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}], ids=" ".join)
+def test_buckets_of_any_size_are_summed_in_rank_order(options):
+    def gradients():
+        state = rs.State(7)
+        layers = nn.Sequential(*(nn.Linear(*sizes) for sizes in ((8, 61), (61, 9), (9, 1), (1, 1))))
+        model = state.register("model", DDP(layers, bucket_cap_mb=1e-6, **options))
+        for _ in range(2):  # from the second step on, each parameter has a bucket of its own
+            with state.step():
+                model.zero_grad()
+                x = torch.randn(4, 8)
+                model(x).square().sum().backward()
+        own = torch.autograd.grad(layers(x).square().sum(), list(layers.parameters()))
+        return [it / 3 for it in own], bits([it.grad for it in layers.parameters()])
+
+    own, reduced = zip(*on_ranks(3, gradients), strict=True)
+    assert list(reduced) == [bits([a + b + c for a, b, c in zip(*own, strict=True)])] * 3
+
+
+def test_a_rank_that_dies_in_the_backward_pass_gives_the_others_an_error():
+    def train():
+        state = rs.State(7)
+        loss = state.register("model", DDP(net()))(torch.randn(4, 8)).sum()
+        if state.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        loss.backward()
+
+    first, _, last = on_ranks(3, train, timeout=10, outcomes=True)
+    assert isinstance(first, RuntimeError) and isinstance(last, RuntimeError)

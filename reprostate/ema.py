@@ -120,9 +120,7 @@ class EMA:
                         slots[key] = live.detach().clone()
                     if id(average := slots[key]) not in seen:
                         seen.add(id(average))
-                        if self._sharded:
-                            average, live = dtensor.local(average), dtensor.local(live)
-                        yield average, live, table is buffers_of
+                        yield dtensor.local(average), dtensor.local(live), table is buffers_of
 
     @torch.no_grad()
     def _put(self, values: list[torch.Tensor]) -> None:

@@ -40,12 +40,27 @@ class Layout:
                 f"have no batch. Start at most {self.replicas} processes."
             )
 
+    @property
+    def distances(self) -> list[int] | None:
+        """From the group's lowest rank to each of its ranks, which is alike for all the groups of a mesh."""
+        if not self.group or len(self.group) == ranks.world_size():
+            return None
+        return [rank - min(self.group) for rank in self.group]
+
     def header(self) -> dict[str, Any]:
-        """What a snapshot records. A group is given by its distances, which all ranks of a mesh share."""
-        is_plain = not self.group or len(self.group) == ranks.world_size()
-        distances = None if is_plain or not self.group else [rank - self.group[0] for rank in self.group]
-        entries = {"replicas": self.replicas, "data_parallel": distances}
+        """What a snapshot records."""
+        entries = {"replicas": self.replicas, "data_parallel": self.distances}
         return {name: value for name, value in entries.items() if value}
+
+    def source(self, header: dict[str, Any], world_size: int) -> int:
+        """The saved rank whose state this one takes. After resharding, one with its part of the model."""
+        if world_size == ranks.world_size() and not self.differences(header, world_size):
+            return ranks.rank()
+        saved, live = leaders(header.get("data_parallel"), world_size), self.leaders()
+        return saved[live.index(min(self.group or [0]))] if len(saved) == len(live) else 0
+
+    def leaders(self) -> list[int]:
+        return leaders(self.distances, ranks.world_size())
 
     def differences(self, header: dict[str, Any], world_size: int) -> list[tuple[str, str]]:
         """Each reason why these ranks cannot go on from a snapshot with the same bits."""
@@ -56,9 +71,19 @@ class Layout:
         return [(name, f"saved {was}, live {now}") for name, (was, now) in pairs.items() if was != now]
 
 
+def leaders(distances: list[int] | None, world_size: int) -> list[int]:
+    """The lowest rank of each data-parallel group. Together they hold one copy of the model."""
+    found, covered = [], set[int]()
+    for rank in range(world_size if distances else 1):
+        if rank not in covered:
+            found.append(rank)
+            covered.update(rank + distance for distance in distances or ())
+    return found
+
+
 def as_layout(replicas: Any, data_parallel: Any) -> Layout:
     if replicas is None:
-        return Layout(group=None if data_parallel is None else _ranks_of(data_parallel))
+        return Layout() if data_parallel is None else _with_group(_ranks_of(data_parallel))
     if isinstance(replicas, bool) or not isinstance(replicas, Integral) or int(replicas) < 1:
         raise UsageError(f"replicas is the number of batches in a step, 1 or more, not {replicas!r}.")
     if data_parallel is not None:
@@ -66,6 +91,18 @@ def as_layout(replicas: Any, data_parallel: Any) -> Layout:
             "replicas= needs a whole model in each process, so it cannot be combined with data_parallel=."
         )
     (chosen := Layout(replicas=int(replicas))).require_fit()
+    return chosen
+
+
+def _with_group(group: tuple[int, ...]) -> Layout:
+    chosen = Layout(group=group)
+    starts, size = chosen.leaders(), ranks.world_size()
+    tiled = sorted(start + rank - min(group) for start in starts for rank in group)
+    if min(group) not in starts or tiled != list(range(size)):
+        raise UsageError(
+            f"data_parallel has the ranks {list(group)}, which are no dimension of a mesh of {size} ranks. "
+            'Build it with init_device_mesh, and pass mesh["dp"].'
+        )
     return chosen
 
 

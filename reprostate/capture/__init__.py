@@ -3,6 +3,7 @@
 from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
 from .adapters.optimizers import is_optimizer, is_partitioned
+from .model_parallel import check_copies, undividable
 from .reach import leave_alone
 from .reduction import keep_local, require_registered_wrappers
 from .registry import INFO, Registry
@@ -13,6 +14,7 @@ __all__ = [
     "INFO",
     "SAMPLER",
     "Registry",
+    "check_copies",
     "has_state_dict",
     "is_atom",
     "is_optimizer",
@@ -21,4 +23,5 @@ __all__ = [
     "leave_alone",
     "register_adapter",
     "require_registered_wrappers",
+    "undividable",
 ]

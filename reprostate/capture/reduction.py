@@ -1,4 +1,4 @@
-"""Take charge of how each registered DDP module sums its gradients, and find those that are not registered."""
+"""Take charge of how registered DDP modules sum their gradients, and find those that are not registered."""
 
 import gc
 from collections.abc import Mapping

@@ -10,7 +10,7 @@ from torch import nn
 from ..data import DataLoader, bind, unbind
 from ..errors import UnsupportedStateError, UsageError, caution, warn
 from ..layout import layout
-from ..ranks import rank, world_size
+from ..ranks import world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
 from ..snapshot.tree import Contents, Stored, Tagged, Target, Tree
@@ -22,6 +22,7 @@ from .adapters.optimizers import OPTIMIZER, PARTITION
 from .adapters.records import IMMUTABLES, RECORD, is_frozen
 from .adapters.training import AVERAGE, SCHEDULER
 from .location import Location
+from .model_parallel import keep_device_streams
 from .ordinary import SetUp, as_patterns
 from .origins import Origins
 from .reduction import pin_reductions, unregistered_wrappers
@@ -102,6 +103,7 @@ class Registry:
     def settle(self) -> None:
         """Set-up is over, and training begins or goes on."""
         if not self._settled:
+            keep_device_streams(self.objects)
             self._require_whole()
             self._note_origins()
             with self._streams.preserved():
@@ -149,7 +151,7 @@ class Registry:
     def plan(self, reader: Reader, only: list[str] | None) -> LoadPlan:
         """Find every misfit and where each tensor goes. Nothing is changed."""
         resharded = bool(layout().differences(reader.header, reader.world_size))
-        contents = reader.contents(0 if resharded or reader.world_size != world_size() else rank())
+        contents = reader.contents(layout().source(reader.header, reader.world_size))
         saved = {**contents.objects, INFO: contents.own["info"]}
         live = self.everything
         self._note_origins()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .. import live, ranks
-from ..capture import Registry
+from ..capture import Registry, check_copies, undividable
 from ..errors import MismatchError, UsageError, columns, warn
 from ..layout import Layout
 from ..observers import Dump, Load, observers
@@ -129,6 +129,7 @@ class Engine:
                     contents = self.registry.capture(header | self.layout.header(), self.streams.get())
                 if self.replicas:
                     self.replicas.compare_ranks()
+                check_copies(self.registry.objects)
                 if write:
                     write(contents)
                 else:
@@ -160,7 +161,7 @@ class Engine:
                 if load.whole:
                     self.clock.require_outside("load")
                 plan = self.registry.plan(reader, names)
-                if misfits := self._misfits(reader, load.whole, reshard) + plan.misfits:
+                if misfits := self._misfits(reader, plan.names, load.whole, reshard) + plan.misfits:
                     raise MismatchError(
                         f"{reader.path!r} does not fit what is registered; nothing was changed.\n"
                         f"{columns(misfits)}\n"
@@ -178,12 +179,12 @@ class Engine:
             observer.after_load(self, load)
         return load
 
-    def _misfits(self, reader: Reader, whole: bool, reshard: bool) -> list[tuple[str, str]]:
+    def _misfits(self, reader: Reader, names: list[str], whole: bool, reshard: bool) -> list[tuple[str, str]]:
         misfits = self.clock.misfits(reader.header) if whole else []
         for name, both in () if reshard else self.layout.differences(reader.header, reader.world_size):
             if whole or reader.world_size != ranks.world_size():
                 misfits.append((name, f"{both}; pass reshard=True to go on, not bit-identically"))
-        return misfits
+        return misfits + undividable(reader, names)
 
     def _warn_of_other_bits(self, reader: Reader, whole: bool) -> None:
         differences = self.layout.differences(reader.header, reader.world_size)

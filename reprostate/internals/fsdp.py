@@ -45,6 +45,20 @@ def pending_gradients(group: Any) -> list[Any]:
     return sums
 
 
+def unsharded_forms(group: Any) -> dict[int, torch.Tensor]:
+    """By each shard's id, its parameter as FSDP found it, without data. It may have been a DTensor."""
+    from torch.distributed.tensor import DTensor
+
+    forms = {}
+    for parameter in group.fsdp_params:
+        form = torch.empty(parameter._orig_size, dtype=parameter.sharded_param.dtype, device="meta")
+        if parameter.is_dtensor:
+            spec = getattr(parameter, "_unsharded_dtensor_spec", None) or parameter._tp_spec
+            form = DTensor.from_local(form, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+        forms[id(parameter.sharded_param)] = form
+    return forms
+
+
 def set_pending_gradients(group: Any, sums: list[Any]) -> None:
     group._partial_reduce_output, *gradients = sums
     for parameter, gradient in zip(group.fsdp_params, gradients, strict=True):
@@ -60,8 +74,8 @@ def copy_sharded(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     reshard(model)
     units = [module for module in model.modules() if is_fsdp(module)]
     shards = [parameter for parameter in model.parameters() if is_sharded(parameter)]
-    for shard in shards:
-        memo[id(shard)] = nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"))
+    for group in (group for unit in units for group in fsdp_groups(unit)):
+        memo.update({key: nn.Parameter(form) for key, form in unsharded_forms(group).items()})
     for module in model.modules():
         for key, value in vars(module).items():
             if key.startswith("__composable_api"):
@@ -80,7 +94,7 @@ def copy_sharded(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             options = {"mp_policy": group.mp_policy, "offload_policy": group.offload_policy}
             fully_shard(memo[id(unit)], mesh=group.mesh_info.mesh, shard_placement_fn=cuts.get, **options)
         if unit is model and not is_fsdp(copy):  # a root whose parameters all belong to its children
-            fully_shard(copy, mesh=shards[0].device_mesh)  # type: ignore[attr-defined]
+            fully_shard(copy, mesh=next(it for unit in units for it in fsdp_groups(unit)).mesh_info.mesh)
     clones = {id(shard): nn.Parameter(shard.detach().clone()) for shard in shards}
     for ours, theirs in zip(copy.modules(), model.modules(), strict=True):
         ours._parameters.update(

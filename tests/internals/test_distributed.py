@@ -1,3 +1,4 @@
+import inspect
 from datetime import timedelta
 
 import torch
@@ -7,6 +8,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, _random, distribute_tensor
 
 from reprostate.internals import distributed, dtensor, fsdp
 from tests.processes import on_ranks
@@ -55,3 +57,28 @@ def test_a_sharded_module_shows_its_blocks_and_pending_gradients_and_can_be_copi
         assert fsdp.pending_gradients(group) == [None] * 3
 
     on_ranks(2, check)
+
+
+def test_blocks_under_fsdp_over_tensor_parallelism_are_found_however_uneven():
+    def check():
+        mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
+        for rows in (1, 5, 7, 12):
+            whole, layer = torch.arange(rows * 2.0).view(rows, 2), nn.Module()
+            layer.weight = nn.Parameter(distribute_tensor(whole, mesh["tp"], [Shard(0)]))
+            weight = fully_shard(layer, mesh=mesh["dp"]).weight
+            own, (start, _) = dtensor.local(weight), dtensor.offset_of(weight)
+            assert (
+                dtensor.is_block(weight)
+                and own.flatten().tolist() == whole[start:][: len(own)].flatten().tolist()
+            )
+            assert len(dtensor.local(dtensor.empty_like(weight, (rows, 1), torch.int8))) == len(own)
+            (form,) = fsdp.unsharded_forms(*fsdp.fsdp_groups(layer)).values()
+            assert (form.shape, form.device_mesh, form.is_meta) == (whole.shape, mesh["tp"], True)
+
+    on_ranks(6, check)
+
+
+def test_dtensor_draws_from_the_devices_generator_and_can_be_told_not_to_broadcast_it():
+    assert "run_state_sync" in inspect.signature(_random.OffsetBasedRNGTracker).parameters
+    assert _random._rng_tracker is None and not dtensor.keeps_own_generator()
+    assert not hasattr(_random.OffsetBasedRNGTracker, "rng_states")

@@ -9,11 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...errors import warn
 from ...internals.distributed import announce_gradients, reduces_what_trains
-from ...internals.fsdp import fsdp_groups, is_fsdp, pending_gradients, set_pending_gradients
+from ...internals.dtensor import is_sharded
+from ...internals.fsdp import fsdp_groups, is_fsdp, pending_gradients, set_pending_gradients, unsharded_forms
 from ...layout import layout
 from ...snapshot.tree import Tree
 from ..location import Location
 from ..walks import Build, Capture, Restore
+from .unreduced import capture_unreduced
 
 Modules = Sequence[tuple[str, nn.Module]]
 
@@ -22,8 +24,17 @@ def capture_wrappers(capture: Capture, modules: Modules, place: Location) -> Tre
     # A forward under no_sync or no_grad cancels the copy of rank 0's buffers before the next one.
     unsynced = {prefix for prefix, module in _communicating(modules) if not module.require_forward_param_sync}
     pending = {name: pending_gradients(group) for name, group in _groups(modules)}
-    unreduced = {name: sums for name, sums in pending.items() if any(it is not None for it in sums)}
-    return {"unsynced": unsynced, "unreduced": capture.tree(unreduced, place / "grad")}
+    unreduced = {
+        name: [_capture_pending(capture, it, place / name / "grad") for it in sums]
+        for name, sums in pending.items()
+        if any(it is not None for it in sums)
+    }
+    return {"unsynced": unsynced, "unreduced": unreduced}
+
+
+def _capture_pending(capture: Capture, gradient: Any, place: Location) -> Tree:
+    """Ranks that hold the same block of a tensor-parallel weight have different gradients for it."""
+    return (capture_unreduced if is_sharded(gradient) else Capture.tree)(capture, gradient, place)
 
 
 def plan_wrappers(restore: Restore, saved: Tree, modules: Modules, place: Location) -> None:
@@ -41,7 +52,12 @@ def plan_wrappers(restore: Restore, saved: Tree, modules: Modules, place: Locati
             return
     for name, group in groups.items():
         sums = saved["unreduced"].get(name, [None] * len(pending_gradients(group)))
-        restore.placements.append(partial(_set_pending, group, restore.plan(sums, None, place / "grad")))
+        forms = [None, *(it if is_sharded(it) else None for it in unsharded_forms(group).values())]
+        builds = [
+            restore.plan(tree, None, (place / name / "grad")._replace(like=form))
+            for tree, form in zip(sums, forms, strict=True)
+        ]
+        restore.placements.append(partial(_set_pending, group, builds))
 
 
 def _plan_used(restore: Restore, wrapper: nn.Module, place: Location) -> None:
@@ -63,5 +79,5 @@ def _groups(modules: Modules) -> Iterator[tuple[str, Any]]:
             yield from ((f"{prefix}{index}", group) for index, group in enumerate(fsdp_groups(module)))
 
 
-def _set_pending(group: Any, sums: Build) -> None:
-    set_pending_gradients(group, sums())
+def _set_pending(group: Any, sums: list[Build]) -> None:
+    set_pending_gradients(group, [build() for build in sums])

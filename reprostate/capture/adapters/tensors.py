@@ -32,7 +32,7 @@ def capture_data(capture: Capture, array: Array, place: Location) -> Tree:
     if dtensor.is_sharded(array):
         if not dtensor.is_block(array):
             placements = array.placements  # type: ignore[attr-defined]
-            raise unsupported(place, f"a DTensor placed as {placements}", "Use Shard and Replicate only.")
+            raise unsupported(place, f"a DTensor placed as {placements}", "Keep its full_tensor().")
         return block_of(array)
     if array.is_meta:
         raise unsupported(place, "on the meta device", "Materialise it first.")

@@ -85,7 +85,7 @@ def main():
         epoch("An epoch of a TensorDataset, 32,768 x 64", rows, 1.0)
         for workers in (0, 2):
             work = f"An epoch of 16,384 augmented images, {workers} workers"
-            epoch(work, Augmented(16_384), 1.05, num_workers=workers)
+            epoch(work, Augmented(16_384), 1.03, num_workers=workers)
         for position in (2_000, 20_000):
             resume(Augmented(1_300_000), position)
 

@@ -256,3 +256,16 @@ def test_a_run_works_only_inside_its_block(tmp_path):
         run.log(x=1)
     with pytest.raises(rs.UsageError, match="entered before"):
         run.__enter__()
+
+
+def test_what_the_first_start_alone_changes_inside_the_run_is_saved(tmp_path):
+    def start(steps):
+        with rs.State(7) as state:
+            model = state.register("model", torch.nn.Linear(1, 1))
+            model.scale = 1
+            with rs.Run(tmp_path) as run:
+                if not run.resumed:
+                    model.scale = 2
+                return [model.scale for _ in run.iterate(steps=steps)]
+
+    assert start(1) + start(2) == [2, 2]

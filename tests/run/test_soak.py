@@ -19,7 +19,7 @@ PHASES = {
     "record": (record.StartRecord, "begin"),
     "step": (Engine, "begin_step"),
     "dump": (Engine, "dump"),
-    "prune": (history, "remove_snapshots"),
+    "prune": (history.History, "_prune"),
 }
 
 

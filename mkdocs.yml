@@ -3,6 +3,8 @@ nav:
   - index.md
   - converting.md
   - lightning.md
+  - transformers.md
+  - accelerate.md
   - guarantee.md
   - objects.md
   - seeds.md

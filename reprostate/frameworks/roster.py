@@ -1,5 +1,6 @@
 """Register a framework's objects, beside whatever the script has registered."""
 
+from collections.abc import Sequence
 from itertools import chain, count
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -21,12 +22,12 @@ class Roster:
     def succeeding(cls, engine: Engine) -> "Roster":
         """One that takes the place of the last such roster, as a second training does that of the first."""
         for name in _last_names.get(engine, ()):
-            del engine.registry.objects[name]
+            engine.registry.remove(name)
         self = cls(engine)
         _last_names[engine] = self._names
         return self
 
-    def add(self, name: str, obj: T, *, instead_of: object = None) -> T:
+    def add(self, name: str, obj: T, *, instead_of: object = None, skip: Sequence[str] = ()) -> T:
         """An object that is registered already keeps its name, and a name that is taken gets a number."""
         objects = self.engine.registry.objects
         if any(it is obj for it in objects.values()):
@@ -36,7 +37,7 @@ class Roster:
             chosen = next(it for it in chain([name], (f"{name}_{n}" for n in count(1))) if it not in objects)
             self._names.append(chosen)
         with self.engine.streams.preserved():
-            self.engine.registry.add(chosen, obj, replace=True)
+            self.engine.registry.add(chosen, obj, replace=True, skip=skip)
         return obj
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from ..capture import leave_alone
 from ..errors import SnapshotNotFoundError, UsageError, warn
 from ..frameworks import (
     Roster,
@@ -43,6 +44,7 @@ def attach(accelerator: Accelerator) -> Accelerator:
         require_supported(accelerator, roster.engine)
         # accelerate has no hook in `prepare`, and none after a save or a load.
         accelerator.__class__ = _attached(type(accelerator))
+        leave_alone(Accelerator)
         accelerator.exact = _Record(roster)
         if not any(isinstance(it, Activator) for it in observers()):
             subscribe(Activator())
@@ -158,6 +160,7 @@ class _Attached(Accelerator):
                 "  if path := reprostate.integrations.accelerate.newest_checkpoint(folder):\n"
                 "      accelerator.load_state(path)"
             )
+        exact.engine.end_setup()  # what accelerate loads is not a part of it
         super().load_state(str(folder), *args, **kwargs)
         if load_beside(folder):
             self.sync_gradients, project.iteration = exact.progress["sync_gradients"], exact.progress["saves"]

@@ -1,6 +1,6 @@
 """Exact resumes for transformers: use this `Trainer`, or put `ExactMixin` in front of another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,9 +48,13 @@ class ExactMixin(_Base):
         resume_from_checkpoint: PathLike | bool | None = None,
         trial: Any = None,
         *args: Any,
+        skip: Sequence[str] = (),
         **kwargs: Any,
     ) -> TrainOutput:
-        """With `resume_from_checkpoint=True`, go on from the newest whole checkpoint, if there is one."""
+        """With `resume_from_checkpoint=True`, go on from the newest whole checkpoint, if there is one.
+
+        `skip` is that of `State.register`, for the attributes of the callbacks and of your subclass.
+        """
         engine, options = _engine(), self.args
         require_supported(self.accelerator, engine)
         refuse(
@@ -65,7 +69,7 @@ class ExactMixin(_Base):
         for observer in observers():
             observer.before_writing(options.output_dir, "saves its checkpoints in")
         checkpoint = chosen(resume_from_checkpoint, options.output_dir)
-        self._training = Training(self, engine, checkpoint)
+        self._training = Training(self, engine, checkpoint, skip)
         try:
             output = super().train(checkpoint, trial, *args, **kwargs)
         finally:
@@ -93,6 +97,13 @@ class ExactMixin(_Base):
             updates if has_length(dataloader) else None,
         )
         return values
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """The last that is built before the `Trainer` loads the optimizer's settings over the script's."""
+        scheduler = super().create_scheduler(*args, **kwargs)
+        if self._training:
+            self._training.end_setup()
+        return scheduler
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # it is in place

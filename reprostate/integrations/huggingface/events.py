@@ -5,6 +5,7 @@ an epoch's last batch waits until the epoch's end has run, because the `Trainer`
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -44,12 +45,12 @@ class Events(CallbackHandler):
         stock: CallbackHandler,
         engine: Engine,
         progress: Progress,
-        begun: Callable[[], bool],
+        beginning: Callable[[], AbstractContextManager[None]],
         saved: Callable[[], None],
     ) -> None:
-        """`begun` loads, and says whether it did. `saved` follows the callbacks' `on_save`."""
+        """`beginning` surrounds the callbacks' `on_train_begin`, and `saved` follows their `on_save`."""
         vars(self).update(vars(stock))
-        self._engine, self._progress, self._begun, self._saved = engine, progress, begun, saved
+        self._engine, self._progress, self._beginning, self._saved = engine, progress, beginning, saved
         self.is_in_step = self._is_idle = False
         self._epoch = self._batches = 0
         self._waiting = Control()  # what was asked for too early
@@ -63,12 +64,15 @@ class Events(CallbackHandler):
             stock.add_callback(self._just_in_time)
         return stock
 
+    def keep_streams(self) -> None:
+        """Undo the `Trainer`'s own load of them, which is still to come."""
+        self._streams = {}
+
     def on_train_begin(self, args: Args, state: State, control: Control, **kwargs: Any) -> Any:
         # The Trainer has seeded the streams from args.seed alone. The State's seed must count as well.
         self._engine.streams.seed(password(self._engine.clock.seed, f"Trainer: {args.seed}"), ranks.rank())
-        control = super().on_train_begin(args, state, control, **kwargs)
-        if self._begun():
-            self._streams = {}
+        with self._beginning():
+            control = super().on_train_begin(args, state, control, **kwargs)
         if self._progress.is_save_unseen:  # the run was killed before those callbacks were done
             control = self.on_save(args, state, control)
         self._is_idle = state.global_step > 0 and self._is_finished(state)

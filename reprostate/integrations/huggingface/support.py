@@ -44,4 +44,4 @@ def add_optimizer(roster: Roster, prepared: Any, scaler: object) -> Any:
         roster.add("scaler", scaler)
     while isinstance(prepared, AcceleratedOptimizer):
         prepared = prepared.optimizer
-    return roster.add("optimizer", prepared)
+    return roster.add("optimizer", prepared, skip=["step"])  # accelerate rebinds it around a scaler's step

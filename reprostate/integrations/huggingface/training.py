@@ -1,15 +1,16 @@
 """One call of `Trainer.train`: what it registers, loads and dumps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
-from transformers.trainer_callback import ExportableState
+from accelerate import Accelerator
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ... import ranks
+from ...capture import leave_alone
 from ...engine import Engine
 from ...errors import MismatchError
 from ...frameworks import (
@@ -25,6 +26,7 @@ from .checkpoints import begin_saving
 from .events import Events, Progress
 from .loaders import skip
 from .losses import LossSums
+from .own import OwnState
 from .support import add_optimizer
 
 # A dump replaces the first, and a kill may tear the others although the checkpoint is whole.
@@ -32,8 +34,11 @@ _UNRELIABLE = (KEY, "rng_state")
 
 
 class Training:
-    def __init__(self, trainer: Trainer, engine: Engine, checkpoint: str | None) -> None:
-        self.trainer, self.engine, self.checkpoint = trainer, engine, checkpoint
+    _own: OwnState
+
+    def __init__(self, trainer: Trainer, engine: Engine, checkpoint: str | None, skip: Sequence[str]) -> None:
+        self.trainer, self.engine, self.checkpoint, self._skip = trainer, engine, checkpoint, skip
+        leave_alone(Trainer, TrainerControl, TrainerState, TrainingArguments, Accelerator)
         self.roster = Roster.succeeding(engine)
         self.progress = Progress(trainer.args.gradient_accumulation_steps)
         self.losses = LossSums(torch.zeros((), device=trainer.args.device))
@@ -41,13 +46,18 @@ class Training:
         self._frozen: list[torch.nn.Parameter] = []
         self._folder: Path | None = None
         self._stock = trainer.callback_handler
-        self.events = Events(self._stock, engine, self.progress, self._begin, self._saved)
+        self.events = Events(self._stock, engine, self.progress, self._beginning, self._saved)
         trainer.callback_handler = self.events
         # The run has had its first evaluation, and its callbacks are restored in place and in order.
         is_exact = checkpoint is not None and has_snapshot_beside(checkpoint)
         once = ("eval_on_start", "restore_callback_states_from_checkpoint") if is_exact else ()
         self._options = {name: getattr(trainer.args, name) for name in once}
         vars(trainer.args).update(dict.fromkeys(once, False))
+
+    def end_setup(self) -> None:
+        add_optimizer(self.roster, self.trainer.optimizer, self.trainer.accelerator.scaler)
+        self.roster.add("scheduler", self.trainer.lr_scheduler)
+        self.engine.end_setup()
 
     def close(self) -> None:
         if self.events.is_in_step:
@@ -62,7 +72,7 @@ class Training:
         begin_saving(folder)
         yield
         self.progress.is_save_unseen = any(
-            type(it).on_save is not TrainerCallback.on_save for it in self._callbacks()
+            type(it).on_save is not TrainerCallback.on_save for it in self._own.callbacks
         )
         # Any file but the model's is left from an earlier save of this step, and about to be overwritten.
         files = tensors_in_files(folder, but=(*_UNRELIABLE, "optimizer", "scheduler"))
@@ -82,6 +92,7 @@ class Training:
             self.losses.close_window(logs, step, sums.mean().item(), self.resumed_at)
 
     def _dump(self, folder: Path, held: object) -> None:
+        self._own.before_dump()
         dump_beside(folder, held, supplied=[it for it in self._frozen if not it.requires_grad])
         self._folder = folder
 
@@ -93,29 +104,24 @@ class Training:
             if is_kept:
                 self._dump(self._folder, tensors_in_files(self._folder, but=_UNRELIABLE))
 
-    def _callbacks(self) -> list[TrainerCallback]:
-        """All but those of transformers that only report."""
-        return [
-            it
-            for it in self.events.callbacks
-            if isinstance(it, ExportableState) or type(it).__module__.partition(".")[0] != "transformers"
-        ]
-
-    def _begin(self) -> bool:
+    @contextmanager
+    def _beginning(self) -> Iterator[None]:
+        """Around `on_train_begin`. The load follows it, so that it cannot reset what was restored."""
         trainer, roster = self.trainer, self.roster
+        self.end_setup()
         roster.add("model", trainer.model_wrapped)
-        add_optimizer(roster, trainer.optimizer, trainer.accelerator.scaler)
-        roster.add("scheduler", trainer.lr_scheduler)
         roster.add("progress", self.progress)
         roster.add("losses", self.losses)
-        for callback in self._callbacks():
-            roster.add(type(callback).__name__, vars(callback))
+        self._own = OwnState(trainer, roster, self._skip)
+        with self._own.beginning():
+            yield
         self._frozen, self.resumed_at = frozen_parameters(trainer.model), trainer.state.global_step
-        is_loaded = self.checkpoint is not None and self._load(self.checkpoint)
+        if self.checkpoint is not None and self._load(self.checkpoint):
+            self._own.after_load()
+            self.events.keep_streams()
         self.engine.clock.torn = None  # whatever an earlier training left half done is this one's set-up
         self.engine.registry.settle()  # what `on_epoch_begin` changes is training already
         self.engine.clock.go_on()
-        return is_loaded
 
     def _load(self, checkpoint: str) -> bool:
         accumulation = self.progress.accumulation

@@ -55,14 +55,14 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 class Net(nn.Module):
-    """It has dropout, buffers that differ among ranks, and a count."""
+    """It has dropout, buffers that differ among ranks, and a count that no `state_dict` holds."""
 
     def __init__(self, width=16):
         super().__init__()
         self.layers = nn.Sequential(
             nn.Linear(16, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 1)
         )
-        self.register_buffer("calls", torch.zeros(()))
+        self.calls = 0
 
     def forward(self, x, labels):
         self.calls += self.training

@@ -82,7 +82,7 @@ def test_without_the_snapshot_it_loads_with_one_warning_and_drifts(tmp_path, str
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = train(tmp_path, tmp_path / "2", name=None)
-        return result, [str(it.message) for it in caught if issubclass(it.category, rs.InexactResumeWarning)]
+        return result, [str(it.message) for it in caught if issubclass(it.category, rs.ReprostateWarning)]
 
     in_child(train, tmp_path)
     shutil.rmtree(tmp_path / "2" / "reprostate")

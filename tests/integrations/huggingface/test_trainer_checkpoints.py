@@ -50,7 +50,7 @@ def warned(function, *args, **kwargs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = function(*args, **kwargs)
-    return result, [str(it.message) for it in caught if issubclass(it.category, rs.InexactResumeWarning)]
+    return result, [str(it.message) for it in caught if issubclass(it.category, rs.ReprostateWarning)]
 
 
 @pytest.mark.parametrize("file", ["reprostate", "trainer_state.json"])
@@ -134,7 +134,7 @@ def test_a_checkpoint_of_100_mb_grows_by_under_a_hundredth_and_opens_as_before(t
 
 def test_inspect_reads_a_checkpoint(straight):
     shown = cli("inspect", straight[0] / "checkpoint-2")
-    assert "Meddler" in shown and "optimizer" in shown
+    assert "trainer" in shown and "optimizer" in shown
 
 
 def test_a_second_trainer_takes_the_place_of_the_first(tmp_path):
@@ -225,3 +225,13 @@ def test_a_loss_that_is_changed_behind_the_mixin_is_warned_of(tmp_path):
 
     with pytest.raises(rs.InexactResumeWarning, match="ExactMixin, YourTrainer"):
         in_child(partial(train, kind=Doubling), tmp_path, save_strategy="no")
+
+
+def test_a_change_that_cannot_be_saved_is_warned_of_and_can_be_skipped(tmp_path):
+    def trained(skip):
+        new = callback(on_step_end=lambda self, *_, **__: setattr(self, "describe", lambda: "new"))
+        return warned(build(tmp_path, callbacks=[new], max_steps=1).train, skip=skip)[1]
+
+    (message,) = in_child(trained, [])
+    assert "skip=['callbacks.1.describe']" in message
+    assert in_child(trained, ["callbacks.1.describe"]) == []

@@ -1,13 +1,19 @@
+import copy
 import math
+import multiprocessing
+import os
+import time
 from functools import partial
 
+import datasets
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import reprostate as rs
-from reprostate.integrations.transformers import ExactMixin, Seq2SeqTrainer
+from reprostate.integrations.transformers import ExactMixin, Seq2SeqTrainer, Trainer
 from tests.integrations.huggingface.pieces import Net, Noisy, Stream, die, killed, on_two
 from tests.integrations.huggingface.trainers import (
     Meddler,
@@ -22,6 +28,7 @@ from tests.processes import in_child
 
 # Named here, since transformers imports a model when it is first asked for, which every fork would repeat.
 GPT2, T5 = transformers.GPT2LMHeadModel, transformers.T5ForConditionalGeneration
+BERT = transformers.BertForMaskedLM
 EVERY_STEP = range(1, 7)
 BY_STEPS = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
 BY_EPOCHS = {"eval_strategy": "epoch", "logging_strategy": "epoch", "metric_for_best_model": "loss"}
@@ -87,11 +94,13 @@ def test_a_stream_resumes_in_any_of_its_passes(tmp_path, length):
 class Weighted(transformers.Trainer):
     """As scripts extend the `Trainer`: with a sampler, a loss and a count of their own."""
 
+    passes = 0
+
     def _get_train_sampler(self, train_dataset=None):
         return torch.utils.data.WeightedRandomSampler(range(1, 21), 20)
 
     def training_step(self, *args, **kwargs):
-        self.passes = int(self.model.calls) + 1
+        self.passes += 1
         return super().training_step(*args, **kwargs) * (math.nan if self.passes == 3 else self.passes)
 
 
@@ -105,6 +114,21 @@ def test_a_callback_may_change_itself_and_draw_when_it_sees_a_save(tmp_path):
             self.events.append(float(torch.rand(())))
 
     assert_exact_from_each(tmp_path, [2, 4, 6], callbacks=[Counter], save_steps=2)
+
+
+def test_what_a_callback_takes_from_the_first_weights_is_kept_and_its_clock_is_not(tmp_path):
+    class Anchor(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            weight = model.layers[0].weight.detach()
+            self.teacher, self.first, self.norm = copy.deepcopy(model), weight.clone(), float(weight.norm())
+            self.started = time.time()
+            os.environ["STARTED"] = repr(self.started)
+
+        def on_step_end(self, args, state, control, model, **kwargs):
+            assert repr(self.started) == os.environ["STARTED"]
+            model.layers[0].weight.data += (self.teacher.layers[0].weight.data + self.first) * self.norm / 99
+
+    assert_exact_from_each(tmp_path, [4, 6], callbacks=[Anchor], save_steps=4, bf16=True)
 
 
 def test_a_callback_sees_a_save_that_a_kill_kept_from_it(tmp_path):
@@ -175,6 +199,33 @@ def test_an_adapter_resumes_without_its_base_in_the_checkpoint(tmp_path):
     assert_exact_from_each(tmp_path, [2, 4, 6], build=lora, save_steps=2)
     saved = (tmp_path / "run" / "checkpoint-2" / "reprostate").iterdir()
     assert sum(file.stat().st_size for file in saved) < 2000 * 32 * 4 / 2
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_script_of_stock_parts_resumes_with_no_warning(tmp_path, streaming):
+    class Sampling(transformers.TrainerCallback):
+        def __init__(self, trainer, tokenizer):
+            self.trainer, self.tokenizer, self.prompts = trainer, tokenizer, trainer.eval_dataset
+
+    def masked(folder, **options):
+        rs.State(7)
+        multiprocessing.current_process().name = "MainProcess"  # or the collator takes it for a worker
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(30)}, "0"))
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="0", mask_token="1"
+        )
+        rows = datasets.Dataset.from_list([{"input_ids": it["input_ids"].tolist()} for it in tokens(20)])
+        data = rows.to_iterable_dataset(2) if streaming else rows
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=3)
+        args = arguments(folder, neftune_noise_alpha=5, activation_checkpointing=True, **options)
+        model = BERT(transformers.BertConfig(vocab_size=30, **sizes))
+        trainer = Trainer(model, args, collator, data, rows.select(range(4)), processing_class=tokenizer)
+        trainer.add_callback(Sampling(trainer, tokenizer))
+        return trainer
+
+    options = {"train_sampling_strategy": "group_by_length", "report_to": "tensorboard", **BY_EPOCHS}
+    assert_exact_from_each(tmp_path, [4, 5], build=masked, save_steps=4, max_steps=5, **options)
 
 
 def test_generation_that_samples_scores_the_same_after_a_resume(tmp_path):

@@ -63,8 +63,9 @@ def stack() -> Iterator[FrameType]:
 
 
 def users_frames() -> list[FrameType]:
-    """Innermost first."""
-    return [frame for frame in stack() if is_users_file(frame.f_code.co_filename)]
+    """Innermost first. A method that `dataclass` writes has no file, so its module decides."""
+    frames = (frame for frame in stack() if is_users_file(frame.f_code.co_filename))
+    return [it for it in frames if not str(it.f_globals.get("__name__")).startswith("reprostate.")]
 
 
 def callers_site() -> str | None:

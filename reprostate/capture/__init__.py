@@ -4,7 +4,8 @@ from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
 from .adapters.optimizers import is_optimizer, is_partitioned
 from .model_parallel import check_copies, undividable
-from .reach import leave_alone
+from .ordinary import is_skipped
+from .reach import is_handle, is_plain, leave_alone
 from .reduction import keep_local, require_registered_wrappers
 from .registry import INFO, Registry
 from .walks import is_atom
@@ -17,8 +18,11 @@ __all__ = [
     "check_copies",
     "has_state_dict",
     "is_atom",
+    "is_handle",
     "is_optimizer",
     "is_partitioned",
+    "is_plain",
+    "is_skipped",
     "keep_local",
     "leave_alone",
     "register_adapter",

@@ -95,6 +95,10 @@ class Registry:
             unbind(obj)
         self._setup.remove(name)
 
+    def skipped(self, name: str) -> tuple[str, ...]:
+        """The `skip=` that it was registered with."""
+        return self._setup.patterns(name)
+
     def release(self) -> None:
         for loader in self.objects.values():
             if isinstance(loader, DataLoader):

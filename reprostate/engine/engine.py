@@ -129,6 +129,7 @@ class Engine:
                     contents = self.registry.capture(header | self.layout.header(), self.streams.get())
                 if self.replicas:
                     self.replicas.compare_ranks()
+                    self.replicas.compare_changes(contents.own["changes"])
                 check_copies(self.registry.objects)
                 if write:
                     write(contents)

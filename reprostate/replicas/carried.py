@@ -1,6 +1,6 @@
 """A module's buffers and attributes: each pass starts from the same ones, and replica 0's are kept."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,8 @@ _ABSENT = object()
 class Carried:
     """For one call. A table is a module's attributes or its buffers, by name."""
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], skips: Mapping[int, Callable[[str], bool]]) -> None:
+        self._skips = {path: skips[id(module)] for path, module in modules.items()}
         self._tables: list[tuple[str, dict[str, Any]]] = []
         buffers = {}
         for path, module in modules.items():
@@ -79,13 +80,14 @@ class Carried:
         for number, ((path, table), before) in enumerate(zip(self._tables, self._before, strict=True)):
             if are_same(before.values(), table.values()):
                 continue
-            for name in {**before, **table}:
+            own = {name: it for name, it in table.items() if self._skips[path](name)}
+            for name in (it for it in {**before, **table} if it not in own):
                 value = table.get(name, _ABSENT)
                 if not is_unchanged(before.get(name, _ABSENT), value):
                     new = None if value is _ABSENT else _describe(value, f"{path}.{name}", tensors)
                     described.append((number, name, new))
             table.clear()
-            table.update(before)
+            table.update(before | own)
         return described, tensors
 
 
@@ -112,7 +114,8 @@ def _describe(value: Any, path: str, tensors: list[Tensor]) -> list[Any]:
         return ["dict", [_describe(item, path, tensors) for item in value.items()]]
     raise UsageError(
         f"A pass of state.accumulate put a {type(value).__name__} in {path}, which cannot be sent to other "
-        "processes. Set it outside the loop, or keep only numbers, text and tensors there."
+        "processes. Set it outside the loop, or keep only numbers, text and tensors there. If the run does "
+        "not depend on it, name it in register(..., skip=[...])."
     )
 
 

@@ -10,7 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import ranks
 from ..capture import Registry, require_registered_wrappers
-from ..errors import UsageError, warn
+from ..data import DataLoader
+from ..errors import UsageError, caution, warn
 from ..introspect import fingerprint
 from ..layout import layout
 from ..seeds import GENERATORS, GLOBAL_GENERATORS, Seed, Streams, password, seed_generator
@@ -54,7 +55,7 @@ class Replicas:
         self._steps, self._calls, self._idle = self._steps + 1, 0, False
         if self._thorough:
             self._connect()
-            self._survey.update(self._registry.everything)
+            self._survey.update(self._registry)
             if self._steps == 1:
                 require_registered_wrappers(self._survey.parameters)
             self.compare_ranks()
@@ -101,12 +102,27 @@ class Replicas:
             own |= self._registry.digest()
             own |= {f"state.info[{key!r}]": str(fingerprint(it)) for key, it in self._registry.info.items()}
             own["the thread count"] = str(torch.get_num_threads())
-        every = team.all_gather(own)
-        if unequal := sorted({name for other in every for name, _ in other.items() ^ every[0].items()}):
+        if unequal := _unequal(team, own):
             warn(
                 f"The ranks differ in {', '.join(unequal)}, so the bits depend on their number. With "
                 "replicas=, all ranks must do the same outside state.accumulate: combine what the passes "
                 "computed with state.average, and put one rank's own draws in state.isolated()."
+            )
+
+    def compare_changes(self, changes: Mapping[str, Mapping[str, Any]]) -> None:
+        """The same for the attributes that a dump found changed. A loader checks its dataset itself."""
+        team, objects = self._connect().team, self._registry.everything
+        own = {
+            f"{name}.{path}": digest(tree)
+            for name, trees in changes.items()
+            for path, tree in trees.items()
+            if team.size > 1 and not isinstance(objects[name], DataLoader)
+        }
+        if unequal := _unequal(team, own):
+            caution(
+                f"The ranks differ in {', '.join(unequal)}, so the bits may depend on their number. Combine "
+                "what the passes computed with state.average. If the run does not depend on an attribute, "
+                "name it in register(..., skip=[...])."
             )
 
     def _passes(self, source: Any, step: int, generators: dict[str, Any]) -> Generator[Any, None, None]:
@@ -114,12 +130,12 @@ class Replicas:
         items, mark = own_items(
             source, exchange.share, self._count, follows_call=self._calls > 0, thorough=self._thorough
         )
-        survey.update(self._registry.everything)
+        survey.update(self._registry)
         survey.require_initialised()
         seeded = set(map(id, [*GLOBAL_GENERATORS.values(), *streams.by_name.values()]))
         watched = {path: it for path, it in (generators | survey.watched).items() if id(it) not in seeded}
         with torch.no_grad():
-            carried = Carried(survey.modules)
+            carried = Carried(survey.modules, survey.skips)
             watch = Watch(survey.held, watched, carried.buffers, self._thorough)
             gradients = Gradients(survey.parameters, self._count)
         outside, refusal = streams.get(), None
@@ -191,3 +207,9 @@ class Replicas:
                 "No pass of the last state.accumulate computed a gradient, so these are not averaged. Call "
                 "backward() inside each pass. If the loop should compute none, put it in torch.no_grad()."
             )
+
+
+def _unequal(team: ranks.Team, own: dict[str, str]) -> list[str]:
+    """Only rank 0 hears from all, or the messages would grow with the square of the ranks."""
+    names = {name for other in team.gather(own) for name, _ in other.items() ^ own.items()}
+    return list(team.broadcast(sorted(names)))

@@ -1,6 +1,6 @@
 """All that is registered, sorted by the part that it plays in a pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..capture import keep_local
+from ..capture import Registry, keep_local
 from ..data import DataLoader
 from ..errors import UsageError
 from ..seeds import GENERATORS
@@ -20,17 +20,18 @@ class Survey:
     def __init__(self) -> None:
         self.held: list[Holdings] = []
         self.modules: dict[str, nn.Module] = {}
+        self.skips: dict[int, Callable[[str], bool]] = {}
         self.parameters: dict[str, torch.Tensor] = {}  # and other tensors that may get a gradient
         self.watched: dict[str, Any] = {}  # generators, arrays and loaders
         self._wrappers: list[DistributedDataParallel] = []
         self._lazy: list[str] = []
 
-    def update(self, registered: Mapping[str, Any]) -> None:
+    def update(self, registry: Registry) -> None:
         """By name, so that the order is the same on all ranks."""
         known, held = {holdings.name: holdings for holdings in self.held}, []
-        for name in sorted(registered):
-            if name not in known or not known[name].is_current(registered[name]):
-                known[name] = Holdings(name, registered[name])
+        for name, root in sorted(registry.everything.items()):
+            if name not in known or not known[name].is_current(root, registry.skipped(name)):
+                known[name] = Holdings(name, root, registry.skipped(name))
                 require_fit(known[name])
             held.append(known[name])
         if held != self.held:
@@ -50,6 +51,7 @@ class Survey:
     def _sort(self) -> None:
         objects = _once({path: it for holdings in self.held for path, it in holdings.objects.items()})
         self.modules = _once({path: it for holdings in self.held for path, it in holdings.modules.items()})
+        self.skips = {key: it for holdings in reversed(self.held) for key, it in holdings.skips.items()}
         parameters = {path: it for path, it in objects.items() if isinstance(it, torch.Tensor) and it.is_leaf}
         for path, optimizer in objects.items():
             if isinstance(optimizer, torch.optim.Optimizer):  # whose lists may be too long for the walk

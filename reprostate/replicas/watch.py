@@ -116,5 +116,6 @@ def _changed(path: str) -> UsageError:
     return UsageError(
         f"A pass of state.accumulate changed {path}, so its value would depend on which passes share a "
         "process. Change it after the loop, with state.average(values) for what the passes computed. "
-        "In a pass, only gradients and a module's buffers may be written to."
+        "A pass may write to gradients and buffers, and assign to a module's attributes. If the run does "
+        "not depend on an attribute, name it in register(..., skip=[...])."
     )

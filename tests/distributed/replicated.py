@@ -43,12 +43,6 @@ class Net(nn.Module):
         self.register_buffer("level", torch.zeros(()))
         self.calls, self.noise = 0, rs.State().generator("noise")
 
-    def get_extra_state(self):
-        return self.calls
-
-    def set_extra_state(self, calls):
-        self.calls = calls
-
     def forward(self, x):
         self.calls += 1
         self.level = 0.9 * self.level + 0.1 * x.mean()

@@ -93,6 +93,9 @@ class SetUp:
     def is_known(self, cls: type) -> bool:
         return any(cls in entry.baseline.classes for entry in self._entries.values())
 
+    def patterns(self, name: str) -> tuple[str, ...]:
+        return self._entries[name].skip if name in self._entries else ()
+
     def skips(self, place: Location) -> bool:
         entry = self._entries.get(str(place.path[0]))
         return bool(entry and entry.skip and is_skipped(entry.skip, place.path[1:]))

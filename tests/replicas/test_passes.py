@@ -1,0 +1,152 @@
+import copy
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import reprostate as rs
+from reprostate.replicas.order import PairwiseSum, share_of, spans_of
+from tests.processes import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("error::reprostate.ReprostateWarning")
+
+
+def step(state, model, batches=None):
+    with state.step():
+        for x in state.accumulate(batches or list(torch.ones(2, 1, 2))):
+            model(x).sum().backward()
+
+
+def written_sum(replicas, size):
+    def total(terms):
+        result = PairwiseSum(replicas, "({}+{})".format)
+        for span, term in terms:
+            result.push(span, term)
+        return result
+
+    shares = (share_of(rank, size, replicas) for rank in reversed(range(size)))
+    own = {share: total((range(it, it + 1), str(it)) for it in share) for share in shares}
+    assert all(it.spans == spans_of(share, replicas) for share, it in own.items())
+    return total(pair for it in own.values() for pair in zip(it.spans, it.sums, strict=True)).sums
+
+
+def test_the_order_of_the_sum_is_the_stored_one_on_any_number_of_ranks():
+    assert written_sum(6, 1) == ["(((0+1)+(2+3))+(4+5))"]
+    assert written_sum(7, 1) == ["(((0+1)+(2+3))+((4+5)+6))"]
+    for replicas in range(1, 25):
+        assert all(written_sum(replicas, it) == written_sum(replicas, 1) for it in range(2, replicas + 1))
+
+
+def test_training_agrees_with_plain_accumulation_within_rounding():
+    def train():
+        state = rs.State(7, replicas=6)
+        ours = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+        plain, model = copy.deepcopy(ours), state.register("model", DDP(ours))
+        optimizers = [torch.optim.SGD(it.parameters(), 0.1, 0.9) for it in (ours, plain)]
+        for batches in torch.randn(3, 6, 4, 8):
+            with state.step():
+                losses = []
+                for x in state.accumulate(list(batches)):
+                    losses.append(model(x).square().mean())
+                    losses[-1].backward()
+                optimizers[0].step()
+                loss = state.average(losses)
+            expected = torch.stack([plain(x).square().mean() for x in batches]).mean()
+            expected.backward()
+            optimizers[1].step()
+            torch.testing.assert_close(loss, expected)
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+        torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+    on_ranks(4, train)
+
+
+def test_what_depends_on_the_number_of_processes_is_refused():
+    def attempts():
+        with pytest.raises(rs.UsageError, match="2 processes and only 1 replicas"):
+            rs.State(7, replicas=1)
+        hooked, forgotten = DDP(nn.Linear(2, 2)), DDP(nn.Linear(2, 2))
+        hooked.register_comm_hook(None, allreduce_hook)
+        refused = {
+            "is sharded": fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,))),
+            "SyncBatchNorm": nn.SyncBatchNorm(2),
+            "communication hook": hooked,
+            "not registered": forgotten.module,
+        }
+        for cause, model in refused.items():
+            with rs.State(7, replicas=2) as state, pytest.raises(rs.UsageError, match=cause):
+                step(state, state.register("model", model))
+
+    on_ranks(2, attempts)
+
+
+def test_an_iterable_dataset_is_refused():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(4, 2))
+
+    state = rs.State(7, replicas=2)
+    with pytest.raises(rs.UsageError, match="iterable dataset"):
+        step(state, nn.Linear(2, 2), state.register("train", rs.DataLoader(Stream())).forever())
+
+
+def test_a_loop_that_is_left_early_is_refused():
+    state = rs.State(7, replicas=2)
+    with pytest.raises(rs.UsageError, match="left before its end"), state.step():
+        for _ in state.accumulate([1, 2]):
+            break
+
+
+class Changing(nn.Linear):
+    def __init__(self, change):
+        super().__init__(2, 2)
+        self.change, self.seen, self.total = change, [], torch.zeros(())
+        self.sobol, self.noise = torch.quasirandom.SobolEngine(2), torch.Generator()
+
+    def forward(self, x):
+        self.change(self)
+        return super().forward(x)
+
+
+CHANGES = {
+    "seen": lambda it: it.seen.append(1),
+    "total": lambda it: it.total.add_(1),
+    "sobol": lambda it: it.sobol.draw(),
+    "noise": lambda it: torch.rand(1, generator=it.noise),
+    "last": lambda it: setattr(it, "last", torch.distributions.Normal(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_attribute_that_passes_would_share_is_refused_unless_it_is_skipped(name):
+    with rs.State(7, replicas=2) as state, pytest.raises(rs.UsageError, match=rf"model\.{name}"):
+        step(state, state.register("model", Changing(CHANGES[name])))
+    state = rs.State(7, replicas=2)
+    model = state.register("model", Changing(CHANGES[name]), skip=[name])
+    step(state, model)
+    assert model.bias.grad.tolist() == [1, 1] and hasattr(model, name)
+
+
+def test_ranks_that_differ_outside_the_passes_get_a_warning(tmp_path):
+    def train():
+        state = rs.State(7, replicas=2)
+        model = state.register("model", DDP(nn.Linear(2, 2)), skip=["clock"])
+        step(state, model)
+        model.module.clock = time.perf_counter()
+        state.dump(tmp_path)
+        model.module.own = dist.get_rank()
+        with pytest.warns(rs.ReprostateWarning, match=r"ranks differ in model\.own"):
+            state.dump(tmp_path)
+        del model.module.own
+        model.module.bias.data += dist.get_rank()
+        with pytest.warns(rs.InexactResumeWarning, match="ranks differ in model,"):
+            state.dump(tmp_path)
+
+    on_ranks(2, train)

@@ -21,6 +21,7 @@ nav:
   - verify.md
   - testing.md
   - distributed.md
+  - replicas.md
   - commands.md
   - comparison.md
   - benchmarks.md

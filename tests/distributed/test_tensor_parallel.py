@@ -54,6 +54,8 @@ def train(until, path=None, *, fsdp, data=2, forgets=False, named=True, reshard=
     model = divided(mesh, fsdp)
     optimizer = optim.AdamW(model.parameters()) if fsdp else optim.SGD(model.parameters(), 0.1, 0.9)
     ema, loader = rs.EMA(model, 0.9), rs.DataLoader(torch.randn(64, 8), 4, shuffle=True)
+    dropped = []
+    model[5].register_forward_hook(lambda module, x, y: dropped.append(y))
     for name, obj in {"model": model, "optimizer": optimizer, "ema": ema, "train": loader}.items():
         state.register(name, obj)
     if path and rs.is_snapshot(path):
@@ -67,8 +69,7 @@ def train(until, path=None, *, fsdp, data=2, forgets=False, named=True, reshard=
         moments = [optimizer.state.get(it) for it in model.parameters()]
         return bits([model.state_dict(), ema.module.state_dict(), moments])
 
-    loaded, batches, seen, dropped = whole(), loader.forever(), [], []
-    model[5].register_forward_hook(lambda module, x, y: dropped.append(y))
+    loaded, batches, seen = whole(), loader.forever(), []
     while state.steps_done < until:
         with state.step():
             updates = state.steps_done % 2

@@ -20,8 +20,11 @@ TOOLS = {  # with_<key>.py: the column's title, and the package
     "torch_save": ("`torch.save`", "torch"),
     "torchdata": ("torchdata", "torchdata"),
     "accelerate": ("accelerate", "accelerate"),
+    "exact_accelerate": ("accelerate + reprostate", "accelerate"),
     "lightning": ("Lightning", "lightning"),
+    "exact_lightning": ("Lightning + reprostate", "lightning"),
     "transformers": ("`Trainer`", "transformers"),
+    "exact_transformers": ("`Trainer` + reprostate", "transformers"),
 }
 
 
@@ -54,7 +57,8 @@ def main():
     tools = parser.parse_args().tools or list(TOOLS)
     if unknown := set(tools) - set(TOOLS):
         parser.error(f"no such tool: {', '.join(unknown)}. There are {', '.join(TOOLS)}.")
-    versions = ", ".join(f"{TOOLS[tool][1]} {version(TOOLS[tool][1])}" for tool in tools)
+    packages = dict.fromkeys(TOOLS[tool][1] for tool in tools)
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)]).step()  # its slow imports, once for all runs
@@ -69,7 +73,8 @@ def main():
     ]
     print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
     print(f"\n† Exact with the extra code of cure.py.\n\n{versions}")
-    return 0 if all(EXACT in it for it in columns.get("reprostate", ())) else 1
+    ours = (it for tool in tools if "reprostate" in TOOLS[tool][0] for it in columns[tool])
+    return 0 if all(EXACT in it for it in ours) else 1
 
 
 if __name__ == "__main__":

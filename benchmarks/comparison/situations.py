@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 SEED, BATCH_SIZE, EPOCH, BATCHES, FEATURES = 7, 4, 8, 32, 6  # EPOCH and BATCHES count batches
 ROWS = torch.randn(BATCHES * BATCH_SIZE, FEATURES, generator=torch.Generator().manual_seed(0))
+_batches_of_this_process = []  # not in the model, where a resume would restore the count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +80,14 @@ class Net(nn.Module):
         self.layers = nn.Sequential(
             nn.Linear(FEATURES, 16), nn.Tanh(), nn.Dropout(situation.dropout), nn.Linear(16, 1)
         )
-        self.seen, self.last = 0, situation.save_after + 2 if situation.killed else None
+        self.last = situation.save_after + 2 if situation.killed else None
+
+    @property
+    def seen(self):
+        return len(_batches_of_this_process)
 
     def forward(self, x, y):
-        self.seen += 1
+        _batches_of_this_process.append(None)
         if self.seen == self.last:
             os.killpg(os.getpid(), signal.SIGKILL)  # a run leads its own group, with its workers
         return {"loss": nn.functional.mse_loss(self.layers(x), y)}

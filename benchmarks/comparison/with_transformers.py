@@ -5,10 +5,8 @@ from transformers import Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 
-def train(situation, folder):
-    set_seed(SEED)
-    model = situation.model()
-    arguments = TrainingArguments(
+def arguments(situation, folder):
+    return TrainingArguments(
         output_dir=str(folder),
         use_cpu=True,
         seed=SEED,
@@ -24,7 +22,12 @@ def train(situation, folder):
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = Trainer(model, arguments, train_dataset=situation.dataset())
+
+
+def train(situation, folder):
+    set_seed(SEED)
+    model = situation.model()
+    trainer = Trainer(model, arguments(situation, folder), train_dataset=situation.dataset())
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     return model
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from .. import live, ranks
-from ..errors import CorruptSnapshotError, SnapshotNotFoundError, warn
+from ..errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, warn
 from ..observers import Load
 from ..snapshot import (
     Contents,
@@ -50,7 +50,8 @@ def load_beside(folder: PathLike, **options: Any) -> Load | None:
     if not ranks.team("state").broadcast(has_snapshot_beside(folder)):
         _warn_of_none(folder)
         return None
-    return live.require_engine().load(folder, opened=_open_beside(folder, collective=True), **options)
+    with _way_on(f"the folder {KEY!r}"):
+        return live.require_engine().load(folder, opened=_open_beside(folder, collective=True), **options)
 
 
 def dump_inside(
@@ -78,7 +79,21 @@ def load_inside(path: PathLike, checkpoint: Mapping[str, Any], **options: Any) -
     if KEY not in checkpoint:
         _warn_of_none(path)
         return None
-    return live.require_engine().load(path, opened=_open_inside(path, checkpoint), **options)
+    with _way_on(f"the entry {KEY!r}"):
+        return live.require_engine().load(path, opened=_open_inside(path, checkpoint), **options)
+
+
+@contextmanager
+def _way_on(snapshot: str) -> Iterator[None]:
+    """Replace the advice of a mismatch, which names `state.load`: these scripts never call that."""
+    try:
+        yield
+    except MismatchError as error:
+        cause = "\n".join(line for line in str(error).splitlines() if "state.load(" not in line)
+        raise MismatchError(
+            f"{cause}\nTo go on from the framework's own state, not exactly, remove {snapshot} from the "
+            "checkpoint."
+        ) from None
 
 
 def is_checkpoint(path: str) -> bool:

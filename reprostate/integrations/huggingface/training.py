@@ -125,21 +125,16 @@ class Training:
 
     def _load(self, checkpoint: str) -> bool:
         accumulation = self.progress.accumulation
-        try:
-            if not load_beside(checkpoint):
-                self._take_over(self.resumed_at)
-                return False
-            self._folder = Path(checkpoint)
-            if self.progress.accumulation != accumulation:
-                raise MismatchError(
-                    f"{checkpoint!r} was saved with gradient_accumulation_steps="
-                    f"{self.progress.accumulation}, not {accumulation}."
-                )
-        except MismatchError as error:
+        if not load_beside(checkpoint):
+            self._take_over(self.resumed_at)
+            return False
+        self._folder = Path(checkpoint)
+        if self.progress.accumulation != accumulation:
             raise MismatchError(
-                f"{_without_advice(error)}\nTo go on from the Trainer's own files, not exactly, remove the "
-                f"folder {KEY!r} from the checkpoint."
-            ) from None
+                f"{checkpoint!r} was saved with gradient_accumulation_steps={self.progress.accumulation}, "
+                f"not {accumulation}. To go on from the Trainer's own files, not exactly, remove the folder "
+                f"{KEY!r} from the checkpoint."
+            )
         return True
 
     def _take_over(self, step: int) -> None:
@@ -148,8 +143,3 @@ class Training:
         epoch, update = divmod(step, self.events.updates_in_epoch or step + 1)
         self.events.loader.epoch = epoch
         skip(self.events.loader, update * self.progress.accumulation)
-
-
-def _without_advice(error: Exception) -> str:
-    """The core's advice names arguments of `state.load`, which this script never calls."""
-    return "\n".join(line for line in str(error).splitlines() if "state.load(" not in line)

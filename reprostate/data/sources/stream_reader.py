@@ -112,6 +112,9 @@ class StreamReader:
             mark["remade"] = bool(made)
         elif opening and not _holds_more_than_counters(self._mark["now"]):
             self.seeder.note(f"{path} is made on first use" for path in made.keys() - generators.keys())
+        if opening and (self._mark["count"] or (self._lap and self._lasts)):  # a straight run had seeded it
+            late = (path for path in made.keys() - generators.keys() if path.startswith("collate_fn"))
+            self.seeder.note(f"{path} is made on first use" for path in late)
         self._mark = mark = self._mark | mark
         replayed = is_stateful(self.dataset) and not mark["done"] and not self._can_resume(mark)
         mark["checksum"] = fingerprint(samples) if replayed else None

@@ -133,6 +133,13 @@ def require_unswapped(ema: EMA, action: str) -> None:
         raise UsageError(f"Inside ema.swapped() the model holds the average. Leave the block to {action}.")
 
 
+@torch.no_grad()
+def restart(ema: EMA) -> None:
+    """Make the average the model as it is now."""
+    for average, live, _ in ema._pairs():
+        average.copy_(live)
+
+
 def _copy(model: nn.Module, sharded: bool) -> nn.Module:
     # The older weight_norm leaves a computed weight on the module, and deepcopy refuses those.
     memo: dict[int, Any] = {

@@ -26,6 +26,7 @@ class Load:
     path: str
     header: dict[str, Any]
     whole: bool  # false with `only=`, which restores no stream and no counter
+    changes: tuple[str, ...] = ()  # what `changed=` has let through, a line for each
 
     @property
     def notes(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`State`: the public face of the engine."""
 
+import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -300,6 +301,7 @@ class State(live.Facade):
         key: Secret | None = None,
         only: Iterable[str] | None = None,
         reshard: bool = False,
+        changed: Iterable[str] | None = None,
     ) -> None:
         """Check a snapshot, then restore it in place. Make this the last line of set-up.
 
@@ -310,13 +312,17 @@ class State(live.Facade):
             key: The key that it was dumped with.
             only: Restore just the objects of these names, and no stream, counter or `info`.
             reshard: Accept a snapshot from another number of ranks. The run is no longer bit-identical.
+            changed: The objects, or dotted parts, that the script has changed on purpose. Under these
+                names new settings hold, and what does not fit keeps its set-up. Each change is logged.
 
         Raises:
             SnapshotNotFoundError: Nothing was ever dumped there.
             CorruptSnapshotError: A file is damaged or missing. Nothing was changed.
             MismatchError: The snapshot does not fit what is registered. Nothing was changed.
         """
-        self._engine.load(path, key=key, only=only, reshard=reshard)
+        load = self._engine.load(path, key=key, only=only, reshard=reshard, changed=changed)
+        for change in load.changes if ranks.rank() == 0 else ():
+            logging.getLogger("reprostate").warning("changed %s", change)
 
     def _select(self, accepts: Callable[[object], bool]) -> Mapping[str, Any]:
         return MappingProxyType(

@@ -3,11 +3,13 @@
 from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
 from .adapters.optimizers import is_optimizer, is_partitioned
+from .coverage import as_coverage
+from .location import INFO
 from .model_parallel import check_copies, undividable
 from .ordinary import is_skipped
 from .reach import is_handle, is_plain, leave_alone
 from .reduction import keep_local, require_registered_wrappers
-from .registry import INFO, Registry
+from .registry import Registry
 from .walks import is_atom
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "INFO",
     "SAMPLER",
     "Registry",
+    "as_coverage",
     "check_copies",
     "has_state_dict",
     "is_atom",

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+INFO = "state.info"  # the name that it goes by among the registered objects
+
 
 class Location(NamedTuple):
     path: tuple[object, ...]
@@ -22,6 +24,11 @@ class Location(NamedTuple):
 
     def __truediv__(self, key: object) -> "Location":
         return Location((*self.path, key), False, *self[2:])
+
+    def owner(self) -> str:
+        """The submodule that a module's tensor belongs to, or else the place itself."""
+        is_dotted = len(self.path) > 1 and "." in str(self.path[-1])
+        return str(self).rpartition(".")[0] if is_dotted else str(self)
 
     def __str__(self) -> str:
         name, *keys = self.path

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,7 @@ from ..layout import layout
 from ..ranks import world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
-from ..snapshot.tree import Contents, Stored, Tagged, Target, Tree
+from ..snapshot.tree import Contents, Tree
 from .adapters import ADAPTERS
 from .adapters.instances import PLAIN
 from .adapters.modules import MODULE
@@ -21,29 +21,15 @@ from .adapters.objects import save_by_attributes
 from .adapters.optimizers import OPTIMIZER, PARTITION
 from .adapters.records import IMMUTABLES, RECORD, is_frozen
 from .adapters.training import AVERAGE, SCHEDULER
-from .location import Location
+from .changed import Ledger
+from .coverage import Coverage
+from .loading import LoadPlan, own_contents
+from .location import INFO, Location
 from .model_parallel import keep_device_streams
 from .ordinary import SetUp, as_patterns
 from .origins import Origins
 from .reduction import pin_reductions, unregistered_wrappers
-from .walks import Build, Capture, Restore, is_atom, is_kind, type_name, unsupported
-
-INFO = "state.info"
-
-
-@dataclass(frozen=True)
-class LoadPlan:
-    names: list[str]
-    restore: Restore
-    streams: Build
-
-    @property
-    def misfits(self) -> list[tuple[str, str]]:
-        return self.restore.misfits
-
-    @property
-    def wanted(self) -> dict[Stored, Target]:
-        return self.restore.destinations.targets
+from .walks import Capture, Restore, is_atom, is_kind, type_name, unsupported
 
 
 class Registry:
@@ -52,7 +38,7 @@ class Registry:
         self.info: dict[Any, Any] = {}
         self._streams, self._pin_reduction = streams, pin_reduction
         self._origins = Origins(streams)
-        self._setup = SetUp()
+        self._setup, self._ledger = SetUp(), Ledger(INFO)
         self._settled = False  # nothing was registered or loaded since the last step
         self._just_loaded = False
         self._half_restored: set[str] = set()
@@ -89,11 +75,13 @@ class Registry:
         if isinstance(old, DataLoader) and obj is not old:
             unbind(old)
         self.objects[name], self._settled = obj, False
+        self._ledger.note(self._capture(), self._setup.baselines)
 
     def remove(self, name: str) -> None:
         if isinstance(obj := self.objects.pop(name), DataLoader):
             unbind(obj)
         self._setup.remove(name)
+        self._ledger.note(self._capture(), self._setup.baselines)
 
     def skipped(self, name: str) -> tuple[str, ...]:
         """The `skip=` that it was registered with."""
@@ -111,12 +99,18 @@ class Registry:
             self._require_whole()
             self._note_origins()
             with self._streams.preserved():
-                self._setup.begin_training(self._capture())
+                was_over = self._setup.is_over
+                self.end_setup()
+                self._setup.begin_training(self._capture(), was_over)
             self._settled, self._just_loaded = True, False
 
-    def end_setup(self) -> None:
+    def end_setup(self, from_register: Iterable[str] = ()) -> None:
         """Set-up is over, though neither a step nor a load may follow before the first dump."""
-        self._setup.end(self._capture())
+        capture = self._capture()
+        if not self._setup.is_over:
+            self._ledger.note_info(self.info, is_set_up=True)
+        self._setup.end(capture, from_register)
+        self._ledger.note(capture, self._setup.baselines)
 
     def digest(self) -> dict[str, str]:
         capture = Capture(ADAPTERS, self.everything, Origins(), self._setup)
@@ -130,6 +124,8 @@ class Registry:
         self._require_whole()
         self._note_origins()
         capture = self._capture()
+        if not self._setup.is_over:
+            self._ledger.note_info(self.info, is_set_up=False)
         self._setup.before_dump(capture)
         # In an order that no script can change, since the first to hold a shared value decides its form.
         trees = {name: _tree(capture, name) for name in sorted(capture.objects)}
@@ -150,62 +146,27 @@ class Registry:
             caution(text)
         changes = {name: found for name, found in changes.items() if found}
         own = {"info": trees[INFO], "streams": streams, "changes": changes, "setup": facts}
+        own["settings"] = self._ledger.record()
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 
-    def plan(self, reader: Reader, only: list[str] | None) -> LoadPlan:
-        """Find every misfit and where each tensor goes. Nothing is changed."""
+    def plan(self, reader: Reader, only: list[str] | None, coverage: Coverage) -> LoadPlan:
+        """Nothing is changed, but set-up is over."""
         resharded = bool(layout().differences(reader.header, reader.world_size))
-        contents = reader.contents(layout().source(reader.header, reader.world_size))
-        saved = {**contents.objects, INFO: contents.own["info"]}
-        live = self.everything
+        facts = own_contents(reader, resharded).own.get("setup", {})
         self._note_origins()
-        facts = contents.own.get("setup", {})  # format 1 has none, and no changes
-        self._setup.end(self._capture(), [name for name, it in facts.items() if it["from_register"]])
-        restore = Restore(ADAPTERS, live, self._origins, self._setup, resharded=resharded)
-        names = sorted({*saved, *live} if only is None else {*only})
-        changes = {
-            name: saved[name].value
-            if is_kind(saved[name], PLAIN.kind)
-            else contents.own["changes"].get(name, {})
-            for name in names
-            if name in facts and name in live
-        }
-        with restore.trial:
-            for name, found in changes.items():
-                self._setup.graft(restore, name, found, facts[name])
-            self._plan_objects(restore, reader, saved, names)
-            unfit = {name for name in changes if any(place == name for place, _ in restore.misfits)}
-            for name in sorted(changes.keys() - unfit):
-                self._setup.plan(restore, name, changes[name], facts[name])
-        streams = contents.own["streams"] if only is None and not resharded else None
-        return LoadPlan(names, restore, restore.plan(streams, None, Location(("streams",))))
+        self.end_setup([name for name, it in facts.items() if it["from_register"]])
+        restore = Restore(
+            ADAPTERS, self.everything, self._origins, self._setup, resharded=resharded, coverage=coverage
+        )
+        return LoadPlan(reader, only, restore, self._setup, self._ledger)
 
-    def _plan_objects(
-        self, restore: Restore, reader: Reader, saved: dict[str, Tree], names: list[str]
-    ) -> None:
-        live = restore.objects
-        for name in names:
-            place = Location((name,), top=True)
-            if name in saved and name in live:
-                tree = _whole(reader, name, saved[name]) if restore.resharded else saved[name]
-                restore.plan(tree, live[name], place)
-            elif name in saved or name in live:
-                restore.misfit(place, "saved, not registered" if name in saved else "registered, not saved")
-            else:
-                restore.misfit(
-                    place,
-                    f"neither saved nor registered; saved are {', '.join(it for it in saved if it != INFO)}",
-                )
-
-    def apply(self, plan: LoadPlan, reader: Reader) -> Any:
+    def apply(self, plan: LoadPlan) -> Any:
         """Restore the objects. Returns the streams' state, if they are to have it."""
         self._half_restored.update(plan.names)
         self._settled, self._just_loaded = False, True
-        plan.restore.apply(reader.read)
+        streams = plan.apply()
         self._half_restored.difference_update(plan.names)
-        for remark in plan.restore.remarks:
-            caution(remark)
-        return plan.streams()
+        return streams
 
     def _capture(self) -> Capture:
         return Capture(ADAPTERS, self.everything, self._origins, self._setup, is_dump=True)
@@ -263,16 +224,6 @@ def _tree(capture: Capture, name: str) -> Tree:
         return capture.tree(capture.objects[name], place)
     except RecursionError:
         raise unsupported(place, "nested too deeply", "Flatten it.") from None
-
-
-def _whole(reader: Reader, name: str, saved: Tree) -> Tree:
-    """Of a partitioned optimizer, the state that all the saved ranks held."""
-    if not (isinstance(saved, Tagged) and saved.kind == PARTITION.kind):
-        return saved
-    parts = (reader.contents(index).objects[name].value["state"] for index in range(reader.world_size))
-    return replace(
-        saved, value={**saved.value, "state": {key: it for part in parts for key, it in part.items()}}
-    )
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import torch
 
 from ..errors import ReprostateError, UnsupportedStateError
 from ..snapshot.tree import ATOMS, CONTAINERS, Stored, Tagged, Target, Tree
+from .coverage import Coverage
 from .destinations import ARRAYS, Destinations, View, is_dense
 from .location import Location
 from .names import parameter_names
@@ -25,6 +26,7 @@ from .origins import Origins
 Build = Callable[[], Any]
 Read = Callable[[Mapping[Stored, Target]], Mapping[Stored, Any]]
 
+KEPT = Tagged("kept", None)  # in a tree that is being loaded: the live value stays
 SAME_SET_UP = "set-up must make the same objects at every start, whether or not it then loads"
 
 
@@ -204,26 +206,43 @@ class Capture(Walk):
 class Restore(Walk):
     """Plans first, and changes nothing until `apply`, so that every misfit is known beforehand."""
 
-    def __init__(self, *walk: Any, resharded: bool) -> None:
+    def __init__(self, *walk: Any, resharded: bool, coverage: Coverage) -> None:
         super().__init__(*walk)
-        self.resharded = resharded
+        self.resharded, self.coverage = resharded, coverage
         self.misfits: list[tuple[str, str]] = []
+        self.suggestions: list[tuple[str, Sequence[str]]] = []  # a name for `changed=`, or else its parts
+        self.changes: list[str] = []  # what `coverage` has let through
+        self.waived: list[str] = []  # the places of the misfits among those
+        self.regrouped: dict[int, list[int | None]] = {}  # by optimizer: the saved group of each live one
         self.remarks: list[str] = []  # why the run may not go on exactly, though it fits
         self.destinations = Destinations()
         self.trial = ExitStack()  # takes back what was put in only to plan against
         self.preparations: list[Callable[[], object]] = []  # run once, before any tensor is read
         self.placements: list[Callable[[], object]] = []  # ours: exact, in place, and safe to repeat
         self.loaders: list[tuple[Location, Callable[[], object]]] = []  # the objects' own
+        self.finishes: list[Callable[[], object]] = []  # run once, when all is in place
         self.reread: list[Stored] = []  # tensors that those loaders may overwrite
         self.builds: dict[int, Build] = {}  # by saved container, so that one met twice is one object
         self.claimed = set(self.labels)  # live objects that a saved one will fill
         self.classes: dict[tuple[str, str], Any] = {}  # of records, by their saved name
 
-    def misfit(self, place: Location, text: str) -> Build:
-        self.misfits.append((str(place), text))
-        return lambda: None
+    def misfit(
+        self, place: Location, text: str, outcome: str | None = "keeps its set-up", parts: Sequence[str] = ()
+    ) -> Build:
+        """`outcome` follows if `changed=` names the place, or all these `parts`. With None, no name helps."""
+        if outcome and (self.coverage.covers(place) or (parts and all(map(self.coverage.covers, parts)))):
+            self.changes.append(f"{place}: {text.partition('; ')[0]}, and {outcome}")
+            self.waived.append(str(place))
+        else:
+            self.misfits.append((str(place), text))
+            self.suggestions += [(place.owner(), parts)] if outcome else []
+        return _unfit
 
     def plan(self, saved: Tree, live: object, place: Location) -> Build:
+        build = _unfit if saved is KEPT else self._plan(saved, live, place)
+        return (lambda: live) if build is _unfit else build
+
+    def _plan(self, saved: Tree, live: object, place: Location) -> Build:
         if is_atom(saved):
             return lambda: saved
         kind = (
@@ -256,10 +275,13 @@ class Restore(Walk):
             return lambda: live
         adapter = self.kinds.get(kind)
         if adapter is None:
-            return self.misfit(place, f"saved {kind!r}, a kind that this release of reprostate does not know")
+            return self.misfit(
+                place, f"saved {kind!r}, a kind that this release of reprostate does not know", None
+            )
         if (place.top or not adapter.creates) and self.adapter_for(live) is not adapter:
-            remedy = "; build it before the load" if live is None else ""
-            return self.misfit(place, f"saved {kind}, live {type_name(live)}{remedy}")
+            if live is None:
+                return self.misfit(place, f"saved {kind}, live nothing; build it before the load", None)
+            return self.misfit(place, f"saved {kind}, live {type_name(live)}")
         return adapter.plan(self, saved, live, place)
 
     def apply(self, read: Read) -> None:
@@ -279,11 +301,17 @@ class Restore(Walk):
         if self.loaders:
             read({stored: self.destinations.filled(stored) for stored in self.reread if stored.dense})
             self._place()
+        for finish in self.finishes:
+            finish()
 
     def _place(self) -> None:
         with torch.no_grad():
             for placement in self.placements:
                 placement()
+
+
+def _unfit() -> None:
+    """The `Build` of a misfit."""
 
 
 def _code_attributes(value: object) -> dict[str, Any] | None:

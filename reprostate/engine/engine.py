@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from .. import live, ranks
-from ..capture import Registry, check_copies, undividable
+from ..capture import Registry, as_coverage, check_copies, undividable
 from ..errors import MismatchError, UsageError, columns, warn
 from ..layout import Layout
 from ..observers import Dump, Load, observers
@@ -149,9 +150,15 @@ class Engine:
         key: Secret | None = None,
         only: Iterable[str] | None = None,
         reshard: bool = False,
+        changed: Iterable[str] | None = None,
+        new_settings: bool = False,
         opened: AbstractContextManager[Reader] | None = None,
     ) -> Load:
-        """Plan, check, and only then apply. `opened` stands for the snapshot at `path`. Collective."""
+        """Plan, check, and only then apply. `opened` stands for the snapshot at `path`. Collective.
+
+        With `new_settings`, a setting that set-up has changed holds though `changed` does not name it.
+        """
+        coverage = as_coverage(changed, new_settings)
         names = None if only is None else [only] if isinstance(only, str) else list(only)
         team = ranks.team("state")
         team.meet(f"load({normalise(path)!r})")
@@ -161,23 +168,30 @@ class Engine:
             with team.together(), self.streams.preserved():
                 if load.whole:
                     self.clock.require_outside("load")
-                plan = self.registry.plan(reader, names)
+                plan = self.registry.plan(reader, names, coverage)
                 if misfits := self._misfits(reader, plan.names, load.whole, reshard) + plan.misfits:
                     raise MismatchError(
                         f"{reader.path!r} does not fit what is registered; nothing was changed.\n"
                         f"{columns(misfits)}\n"
                         "To restore part of a snapshot, use state.load(path, only=[...])."
+                        + (
+                            f"\nIf the script was changed on purpose, give state.load or rs.Run\n  {line}"
+                            if (line := plan.remedy())
+                            else ""
+                        )
                     )
             reader.fetch(plan.wanted, team)
             with team.together(), self.streams.preserved():
                 reader.check(plan.wanted)
                 self._warn_of_other_bits(reader, load.whole)
             with team.together(), self.streams.preserved():
-                streams = self.registry.apply(plan, reader)
+                streams = self.registry.apply(plan)
         if load.whole:
             self.clock.resume(load.header, streams)
+        load = replace(load, changes=plan.changes)
         for observer in observers():
             observer.after_load(self, load)
+        plan.warn()
         return load
 
     def _misfits(self, reader: Reader, names: list[str], whole: bool, reshard: bool) -> list[tuple[str, str]]:

@@ -6,6 +6,26 @@ import torch
 from torch.optim import Optimizer
 
 _BOOKKEEPING = frozenset({"step", "_opt_called", "_params", "_numel_cache", "_zero_grad_profile_name"})
+INNER_SCHEDULERS = "_schedulers"
+_COUNTS = frozenset(
+    {
+        "last_epoch",
+        "_step_count",
+        "_last_lr",
+        "_get_lr_called_within_step",
+        "_is_initial",
+        "T_cur",
+        "T_i",
+        "best",
+        "num_bad_epochs",
+        "cooldown_counter",
+    }
+)
+
+
+def is_count(attribute: str) -> bool:
+    """Whether this attribute of a scheduler of torch's tells how far it has come, and is no setting."""
+    return attribute in _COUNTS
 
 
 def is_bookkeeping(attribute: str) -> bool:
@@ -26,7 +46,7 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Those of a sequence or a chain."""
-    return list(vars(scheduler).get("_schedulers", ()))
+    return list(vars(scheduler).get(INNER_SCHEDULERS, ()))
 
 
 def has_unscaled(scaler: Any) -> bool:

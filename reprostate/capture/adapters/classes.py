@@ -26,7 +26,9 @@ def find_class(restore: Restore, name: ClassName, live: object, accepts: Callabl
 
 
 def undefined(restore: Restore, name: ClassName, place: Location) -> Build:
-    return restore.misfit(place, f"saved a {'.'.join(name)}; define or import that class before the load")
+    return restore.misfit(
+        place, f"saved a {'.'.join(name)}; define or import that class before the load", None
+    )
 
 
 def _descendants(base: type) -> Iterator[type]:

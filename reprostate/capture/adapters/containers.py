@@ -134,7 +134,7 @@ def _plan(restore: Restore, saved: Any, live: Any, place: Location) -> Build:
         return restore.builds[id(saved)]
     if keeps_factory and not isinstance(live, defaultdict):
         return restore.misfit(
-            place, "saved a defaultdict with a factory of its own; build it before the load"
+            place, "saved a defaultdict with a factory of its own; build it before the load", None
         )
     model = live if keeps_factory else saved
     if place.top and _describe(live) != _describe(model):

@@ -5,7 +5,7 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
-from ...data import DataLoader, misfits
+from ...data import DataLoader, load_changed, misfits
 from ...errors import UsageError
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
@@ -29,9 +29,16 @@ def _capture_loader(capture: Capture, loader: object, place: Location) -> Tree:
 
 
 def _plan_loader(restore: Restore, saved: Tagged, loader: DataLoader[Any], place: Location) -> Build:
-    for text in misfits(loader, saved.value):
+    is_changed = restore.coverage.covers(place)
+    for text in misfits(loader, saved.value, changed=is_changed):
         restore.misfit(place, text)
-    plan_loader(restore, saved.value, loader.state_dict, loader.load_state_dict, place)
+
+    def load_anyway(state: dict[str, Any]) -> None:
+        restore.changes += (f"{place}: {line}" for line in load_changed(loader, state))
+
+    plan_loader(
+        restore, saved.value, loader.state_dict, load_anyway if is_changed else loader.load_state_dict, place
+    )
     return lambda: loader
 
 

@@ -120,7 +120,7 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
     tensors = {name: tree for name, tree in saved.value.items() if name in listed} | extra["unlisted"]
     for name in {**saved.value, **tensors}:
         if name not in parts.state and name not in parts.tensors:
-            restore.misfit(place / name, "saved, not in the live module")
+            restore.misfit(place / name, "saved, not in the live module", "is left out")
     for name in {**parts.state, **parts.tensors}:
         if name not in saved.value and name not in tensors:
             restore.misfit(place / name, "in the live module, not saved")
@@ -129,10 +129,14 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
         if ties.get(name) != extra["ties"].get(name):
             was, now = (f"tied to {it[name]}" if name in it else "not tied" for it in (extra["ties"], ties))
             restore.misfit(place / name, f"saved {was}, live {now}")
+            del tensors[name]
 
     for name, parameter in parts.parameters.items():
-        if name in tensors and name not in ties:
-            plan_kept(restore, tensors[name], parameter, place / name)
+        if (
+            name in tensors
+            and name not in ties
+            and plan_kept(restore, tensors[name], parameter, place / name)
+        ):
             restore.placements.append(
                 partial(setattr, parameter, "requires_grad", name not in extra["frozen"])
             )
@@ -140,7 +144,8 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
     for name, (module, key) in parts.owners.items():
         if name in tensors:
             _plan_buffer(restore, tensors[name], module, key, place / name, name in extra["rebound"])
-    for prefix, module in parts.modules:
+    new = _new_parts(parts, tensors) if restore.waived else ()
+    for prefix, module in (it for it in parts.modules if not it[0].startswith(new)):
         restore.placements.append(partial(setattr, module, "training", prefix not in extra["eval"]))
         if prefix in extra["metrics"]:
             state = restore.plan(
@@ -155,11 +160,24 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
         others = {
             name: restore.plan(tree, parts.state.get(name), fresh / name)
             for name, tree in saved.value.items()
-            if name not in listed
+            if name not in listed and str(place / name) not in restore.waived
         }
         restore.loaders.append((place, partial(_load_state_dict, root, others)))
-        restore.reread += (tree for tree in extra["unlisted"].values() if isinstance(tree, Stored))
+        restore.reread += (
+            tree
+            for name, tree in extra["unlisted"].items()
+            if isinstance(tree, Stored) and name in parts.tensors and str(place / name) not in restore.waived
+        )
     return lambda: root
+
+
+def _new_parts(parts: _Parts, saved: dict[str, Tree]) -> tuple[str, ...]:
+    """The prefixes of the submodules that have tensors, of which none was saved."""
+    owners = (
+        {name[: at + 1] for name in names for at, it in enumerate(name) if it == "."}
+        for names in (parts.tensors, saved)
+    )
+    return tuple(set.difference(*owners))
 
 
 def _plan_buffer(
@@ -174,6 +192,7 @@ def _plan_buffer(
     if live is None or saved is None or foreign:
         if saved is not None and not loose and describe(saved) != describe(live):
             restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}")
+            return
         build = restore.plan(saved, live, place._replace(like=live, reuse=place.reuse and not rebound))
         restore.placements.append(lambda: buffers_of(module).__setitem__(key, build()))
     else:

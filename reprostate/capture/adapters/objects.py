@@ -1,6 +1,6 @@
 """Objects that save themselves, through `state_dict` or through an adapter that the user registered."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -119,6 +119,17 @@ def _plan(restore: Restore, saved: Tagged, obj: Any, place: Location) -> Build:
 def _methods(obj: object) -> list[Callable[..., Any]]:
     candidates = (*type(obj).__mro__, *(cls for cls in _foreign if isinstance(obj, cls)))
     return [partial(method, obj) for method in next(_foreign[cls] for cls in candidates if cls in _foreign)]
+
+
+def own_methods(obj: Any) -> Sequence[Callable[..., Any]]:
+    """The two by which it gives and takes its state, or none."""
+    return (
+        _methods(obj)
+        if FOREIGN.accepts(obj)
+        else (obj.state_dict, obj.load_state_dict)
+        if has_state_dict(obj)
+        else ()
+    )
 
 
 def _capture_foreign(capture: Capture, obj: object, place: Location) -> Tree:

@@ -18,12 +18,14 @@ from torch.optim import LBFGS, Optimizer
 from ...errors import caution
 from ...internals import optim
 from ...internals.distributed import overlaps_with_ddp
+from ...snapshot import stored_in
 from ...snapshot.tree import Stored, Tagged, Tree
 from ..destinations import view_of
 from ..location import Location
 from ..reach import package_of
 from ..walks import Adapter, Build, Capture, Restore, has_method, type_name, unsupported
 from .objects import capture_attributes, has_state_dict, left_out, plan_attributes, plan_loader
+from .regrouping import differing_parameters, origins_of, regrouped
 from .tensors import plan_gradient
 
 
@@ -186,9 +188,11 @@ def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> B
         return restore.misfit(place, f"saved {extra['class']}, live {type_name(optimizer)}")
     parameters = _parameters(restore, optimizer)
     if is_partitioned(optimizer) and restore.resharded and len(place.path) > 1:
-        return restore.misfit(place, "a ZeRO optimizer is resharded only under a name of its own")
+        return restore.misfit(place, "a ZeRO optimizer is resharded only under a name of its own", None)
     if problem := _compare_groups(restore, saved, optimizer, parameters):
-        return restore.misfit(place, problem)
+        if (refitted := _refit(restore, saved, optimizer, parameters, place, problem)) is None:
+            return lambda: optimizer
+        saved, extra = refitted, refitted.extra
     parameters = {name: parameters.get(name, restore.parameters.get(name)) for name in extra["shapes"]}  # type: ignore[misc]
     for name, (values, grad) in extra["loose"].items():
         if values is None:
@@ -233,6 +237,39 @@ def _compare_groups(restore: Restore, saved: Tagged, optimizer: object, live: di
         if None not in (shape, live_shape) and shape != live_shape:
             return f"parameter {name} was saved with shape {shape}, live {live_shape}"
     return ""
+
+
+def _refit(
+    restore: Restore,
+    saved: Tagged,
+    optimizer: Any,
+    live: dict[str, torch.Tensor],
+    place: Location,
+    problem: str,
+) -> Tagged | None:
+    """The tree for the live parameters, if `changed=` covers those that differ and no state is shared."""
+    labels, shapes = (
+        {id(it): name for name, it in live.items()},
+        {name: _shape(it) for name, it in live.items()},
+    )
+    groups = [[labels[id(it)] for it in group["params"]] for group in _groups(optimizer)]
+    parts = differing_parameters(saved, groups, shapes)
+    is_covered = restore.coverage.covers(place) or (parts and all(map(restore.coverage.covers, parts)))
+    is_apart = not (
+        isinstance(optimizer, LBFGS)
+        or is_partitioned(optimizer)
+        or _inner(optimizer)
+        or saved.extra["own"]
+        or any(stored_in([saved.extra["attributes"]]))
+    )
+    if not (is_covered and is_apart):
+        restore.misfit(place, problem, "starts afresh", parts)
+        return None
+    restore.changes.append(
+        f"{place}: {problem.partition('; ')[0]}, and goes on with the state of those that are as before"
+    )
+    restore.regrouped[id(optimizer)] = origins_of(saved, groups)
+    return regrouped(saved, groups, shapes, list(map(_options, _groups(optimizer))))
 
 
 def _plan_groups(

@@ -47,7 +47,7 @@ def plan_wrappers(restore: Restore, saved: Tree, modules: Modules, place: Locati
     for name, sums in saved["unreduced"].items():
         if name not in groups or len(sums) != len(pending_gradients(groups[name])) or restore.resharded:
             restore.misfit(
-                place, "saved with gradients that FSDP had not reduced; they need the same sharding"
+                place, "saved with gradients that FSDP had not reduced; they need the same sharding", None
             )
             return
     for name, group in groups.items():

@@ -64,7 +64,8 @@ def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Location) ->
     if is_dataclass(cls) and (
         new := [it.name for it in fields(cls) if it.init and it.name not in trees | kept]
     ):
-        return restore.misfit(place, f"live fields {', '.join(new)} were not saved")
+        outcome = "keeps its set-up" if same else None
+        return restore.misfit(place, f"live fields {', '.join(new)} were not saved", outcome)
     in_place = place.top or (same and not is_frozen(cls) and may_fill(restore, live, place))
     values = plan_slots(restore, live, trees.items(), fields_of(live) if same else {}, place)
 
@@ -95,7 +96,7 @@ def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Locatio
     if cls is None:
         return undefined(restore, saved.extra, place)
     if len(cls._fields) != len(saved.value):
-        return restore.misfit(place, f"saved {len(saved.value)} fields, live {len(cls._fields)}")
+        return restore.misfit(place, f"saved {len(saved.value)} fields, live {len(cls._fields)}", None)
     slots = dict(enumerate(live)) if type(live) is cls else {}
     values = plan_slots(restore, live, enumerate(saved.value), slots, place)
     return cache(lambda: tuple.__new__(cls, values()))
@@ -116,7 +117,7 @@ def _plan_enum(restore: Restore, saved: Tagged, live: object, place: Location) -
     except ValueError:
         member = cls.__members__.get(saved.value)
     if member is None:
-        return restore.misfit(place, f"saved {saved.value!r}, which {cls.__name__} does not have")
+        return restore.misfit(place, f"saved {saved.value!r}, which {cls.__name__} does not have", None)
     return lambda: member
 
 

@@ -47,13 +47,13 @@ def capture_data(capture: Capture, array: Array, place: Location) -> Tree:
     )
 
 
-def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_shape: bool = False) -> None:
-    """Restore the values of a tensor or array that has to stay the object it is."""
+def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_shape: bool = False) -> bool:
+    """Restore the values of a tensor or array that has to stay the object it is. Returns whether they fit."""
     lazy = nn.parameter.is_lazy(live)
     if not isinstance(saved, Stored):
         if not (lazy and _is_lazy(saved)):
             restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}")
-        return
+        return lazy and _is_lazy(saved)
     if isinstance(live, np.ndarray):
         fitting = fits(saved, live)
     else:
@@ -61,12 +61,15 @@ def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_sha
         dense = lazy or is_dense(live)
         fitting = (same or any_shape) and dense == saved.dense and not live.is_meta
     if not fitting:
-        restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}")
-        return
+        # No `changed=` drops trained values that only have another dtype, or cannot be written.
+        outcome = "keeps its set-up" if saved.shape != live.shape else None
+        restore.misfit(place, f"saved {describe(saved)}, live {describe(live)}", outcome)
+        return False
     if fits(saved, live, any_strides=is_part(live)):
         restore.destinations.offer(saved, live, PARAMETER if isinstance(live, nn.Parameter) else KEPT)
     restore.destinations.want(saved, torch.device(getattr(live, "device", "cpu")))
     restore.placements.append(lambda: _keep(live, restore.destinations.value(saved, live)))
+    return True
 
 
 def _keep(live: Any, value: Any) -> None:
@@ -137,8 +140,12 @@ def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Location) 
         or _is_lazy(saved)
         or (leaf and place.reuse and _trains(live) and describe(live) == describe(stored))
     ):
-        plan_kept(restore, stored, live, place)
-        if isinstance(live, torch.Tensor) and live.is_leaf and not _is_lazy(saved):
+        if (
+            plan_kept(restore, stored, live, place)
+            and isinstance(live, torch.Tensor)
+            and live.is_leaf
+            and not _is_lazy(saved)
+        ):
             restore.placements.append(lambda: live.requires_grad_(requires_grad))
             plan_gradient(restore, saved_grad, live, place)
         return lambda: live

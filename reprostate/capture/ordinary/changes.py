@@ -9,6 +9,7 @@ import torch
 from ...errors import UnsupportedStateError, UsageError
 from ...introspect import CONTAINERS, Node, contents, walk
 from ...snapshot.tree import Tagged, Tree
+from ..coverage import is_within
 from ..destinations import ARRAYS
 from ..location import Location
 from ..reach import is_handle, is_plain, is_plumbing
@@ -124,6 +125,8 @@ def plan_changes(
     changes = zip(saved, _paired(baseline, saved), strict=True)
     # A graft may be filled into the submodule that it replaced, and then has the last word.
     for path, (watched, slot, tree) in sorted(changes, key=lambda it: is_kind(it[1][2], "graft")):
+        if any(is_within(f"{name}.{path}", waived) for waived in restore.waived):
+            continue
         if watched:
             place = location(name, watched, slot)._replace(
                 ordinary=not isinstance(watched.holder, AdaptedHolder)
@@ -131,7 +134,9 @@ def plan_changes(
             watched.holder.plan(restore, slot, tree, place)
         else:
             restore.misfit(
-                Location((name, path)), f"changed in training, in an object that is not here; {SAME_SET_UP}"
+                Location((name, path)),
+                f"changed in training, in an object that is not here; {SAME_SET_UP}",
+                outcome="is left out",
             )
     for watched, slot in _unwanted(restore, baseline, saved, unsaved):
         if undo := watched.holder.undo(slot):

@@ -88,10 +88,13 @@ class AttributeHolder(Holder):
         return capture_slots(capture, None, [(slot, value)], place._replace(path=place.path[:-1]))[0]
 
     def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        live = (
+            self.now(slot) if is_kind(saved, "setup") or is_kind(saved, "link") else None
+        )  # should it be gone
         build: Build = (
             (lambda: ABSENT)
             if is_kind(saved, DELETED.kind)
-            else plan_slot(restore, saved, None, None, place._replace(reuse=False))
+            else plan_slot(restore, saved, live, None, place._replace(reuse=False))
         )
         restore.placements.append(lambda: put_attribute(self.value, slot, build()))
 

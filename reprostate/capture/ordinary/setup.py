@@ -37,19 +37,23 @@ class SetUp:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._labels: dict[int, tuple[str, str]] | None = None
-        self._is_over = self._has_trained = False
+        self.is_over = self._has_trained = False
 
     @contextmanager
     def adding(self, capture: Capture, name: str, skip: tuple[str, ...]) -> Iterator[Baseline]:
         """The object is added unless the block raises."""
         baseline, entries = survey(capture, name, skip), dict(self._entries)
         _require_within_reach(name, baseline)
-        self._entries[name], self._labels = _Entry(capture.objects[name], skip, baseline, self._is_over), None
+        self._entries[name], self._labels = _Entry(capture.objects[name], skip, baseline, self.is_over), None
         try:
             yield baseline
         except BaseException:
             self._entries, self._labels = entries, None
             raise
+
+    @property
+    def baselines(self) -> dict[str, Baseline]:
+        return {name: entry.baseline for name, entry in self._entries.items()}
 
     def remove(self, name: str) -> None:
         self._entries.pop(name, None)
@@ -67,12 +71,13 @@ class SetUp:
                 entry.baseline, entry.is_from_register = survey(capture, name, entry.skip), False
                 self._labels = None
             entry.is_final = True
-        self._is_over = True
+        self.is_over = True
 
-    def begin_training(self, capture: Capture) -> None:
-        """What cannot be saved and is there before this process's first step, each start makes anew."""
-        was_over = self._is_over
-        self.end(capture)
+    def begin_training(self, capture: Capture, was_over: bool) -> None:
+        """What cannot be saved and is there before this process's first step, each start makes anew.
+
+        There can be some only if set-up `was_over` already, as after a load.
+        """
         for name, entry in self._entries.items() if was_over and not self._has_trained else ():
             unsaved = capture_changes(capture, name, entry.baseline, adapted=False)[1]
             entry.told.update(it.slot for it in unsaved)
@@ -124,7 +129,11 @@ class SetUp:
         entry = self._entries[name]
         plan_changes(restore, name, entry.baseline, changes, set(facts["unsaved"]))
         restored = {f"{name}.{path}" for path in changes}
-        if lacking := [it for it in facts["prepared"] if it not in entry.prepared and it not in restored]:
+        if lacking := [
+            it
+            for it in facts["prepared"]
+            if it not in entry.prepared and it not in restored and not restore.coverage.covers(it)
+        ]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             restore.remarks.append(
                 f"The stored run changed {lacking[0]}{more} before its first step, and this start has not. "
@@ -136,7 +145,7 @@ class SetUp:
         for name, root in capture.objects.items():
             if name not in self._entries or self._entries[name].root is not root:
                 # Training may have filled it already, so nothing in it counts as set-up's.
-                is_final = self._is_over or (name in self._entries and self._entries[name].is_final)
+                is_final = self.is_over or (name in self._entries and self._entries[name].is_final)
                 self._entries[name], self._labels = _Entry(root, (), Baseline(), is_final), None
             yield name, self._entries[name]
 

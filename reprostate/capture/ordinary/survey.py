@@ -194,12 +194,12 @@ class _Surveyor:
         is_inner = (
             node.parent is not None
             and kind == "scheduler"
-            and any(it.key == "_schedulers" for it in node.ancestors())
+            and any(it.key == optim.INNER_SCHEDULERS for it in node.ancestors())
         )
         if scope is not Scope.SAVED and not is_inner:
             self._watch(node, scope, holders.AdaptedHolder(value))
         if kind == "ema":
-            return [Edge("", None, value.module, Scope.SAVED)]
+            return [Edge(".module", None, value.module, Scope.SAVED)]
         if kind == "scheduler":
             return self._attributes(node, Scope.ATTRIBUTE, "optimizer".__eq__)
         if kind == "optimizer":

@@ -1,0 +1,125 @@
+"""Schedulers. New settings give the rates of a fresh run, which are found by stepping copies from set-up."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from heapq import merge
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LambdaLR
+
+from ...errors import UsageError
+from ...internals import optim
+from ..reach import is_plain
+from .settings import Settings, Values, as_setting
+
+
+class ScheduleSettings(Settings):
+    """`start` is a copy of the scheduler and of its optimizer's groups, as set-up left them."""
+
+    def __init__(self, path: str, owner: Any) -> None:
+        super().__init__(path, owner)
+        self.start = _copy(owner, _StandIn(owner.optimizer))
+
+    def read(self) -> Values:
+        values = {(key,): as_setting(it) for key, it in vars(self.owner).items() if not optim.is_count(key)}
+        return {key: it for key, it in values.items() if it is not NotImplemented} | {
+            ("class",): type(self.owner).__name__
+        }
+
+    def put(self, values: Values) -> None:
+        vars(self.owner).update({key: copy(vars(self.start)[key]) for (key,) in values if key != "class"})
+
+    @property
+    def follows_scores(self) -> bool:
+        """Its steps take an argument, as a plateau schedule's do, so they cannot be taken again."""
+        arguments = inspect.signature(self.owner.step).parameters.values()
+        return any(it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD for it in arguments)
+
+    @property
+    def has_code(self) -> bool:
+        """Its rates come from a function, which may have changed with no trace in any setting."""
+        return any(_is_code(it) for key, it in vars(self.owner).items() if key != "optimizer")
+
+
+class _StandIn:
+    """An optimizer whose groups are copies."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.param_groups = [{key: _own(it) for key, it in group.items()} for group in optimizer.param_groups]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+
+def steps_of(scheduler: Any) -> float:
+    """How far it has come. Warm restarts may be stepped to any point within an epoch."""
+    if not hasattr(scheduler, "last_epoch"):
+        return max(map(steps_of, optim.inner_schedulers(scheduler)), default=0)
+    return float(
+        scheduler.last_epoch
+        + (scheduler.T_cur % 1 if isinstance(scheduler, CosineAnnealingWarmRestarts) else 0)
+    )
+
+
+def rehearse(
+    schedules: Sequence[ScheduleSettings], steps: Mapping[str, float]
+) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Copies of these schedulers of one optimizer after so many steps, and the groups that they leave."""
+    optimizer = _StandIn(schedules[-1].start.optimizer)
+    copies = [_copy(it.start, optimizer) for it in schedules]
+    turns = [_turns(index, it, steps[schedules[index].path]) for index, it in enumerate(copies)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch misses the optimizer's steps
+        for _, index, arguments in merge(*turns):
+            try:
+                copies[index].step(*arguments)
+            except Exception as error:
+                path = schedules[index].path
+                raise UsageError(
+                    f"With its new settings, {path} cannot reach step {steps[path]:g}, where the stored run "
+                    f"is ({type(error).__name__}: {error}). Give it settings that can, and load again."
+                ) from error
+    return copies, optimizer.param_groups
+
+
+def adopt(live: Any, rehearsed: Any) -> None:
+    inner = optim.inner_schedulers(live)
+    for pair in zip(inner, optim.inner_schedulers(rehearsed), strict=True):
+        adopt(*pair)
+    own = (it for it in vars(rehearsed).items() if it[0] not in ("optimizer", optim.INNER_SCHEDULERS))
+    vars(live).update({key: it for key, it in own if not _is_code(it)})
+
+
+def _turns(index: int, scheduler: Any, steps: float) -> Iterator[tuple[float, int, tuple[float, ...]]]:
+    """When each step came, as a fraction of the run, since one may be stepped more often than another."""
+    if steps % 1:
+        return iter([(1.0, index, (steps,))])
+    if type(scheduler) is LambdaLR:  # whose rates do not depend on the earlier ones
+        scheduler.last_epoch = max(scheduler.last_epoch, int(steps) - 1)
+    count = int(steps - steps_of(scheduler))
+    return ((turn / count, index, ()) for turn in range(1, count + 1))
+
+
+def _copy(scheduler: Any, optimizer: _StandIn) -> Any:
+    twin = object.__new__(type(scheduler))
+    vars(twin).update({key: _own(it) for key, it in vars(scheduler).items()}, optimizer=optimizer)
+    if inner := optim.inner_schedulers(scheduler):
+        vars(twin)[optim.INNER_SCHEDULERS] = [_copy(it, optimizer) for it in inner]
+    return twin
+
+
+def _own(value: Any) -> Any:
+    """A copy of as much as a step could change."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_own, value))
+    if type(value) is torch.Tensor and not value.requires_grad and value.numel() == 1:
+        return value.clone()
+    return copy(value) if isinstance(value, dict) or (callable(value) and is_plain(value)) else value
+
+
+def _is_code(value: Any) -> bool:
+    return any(map(callable, value)) if isinstance(value, list | tuple) else callable(value)

@@ -1,0 +1,213 @@
+"""The settings of each kind of object, as set-up left them."""
+
+import inspect
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...ema import EMA
+from ...internals.modules import parameters_of, submodules
+from ..adapters.objects import own_methods
+from ..origins import fields_of
+
+Key = tuple[Any, ...]
+Values = dict[Key, Any]
+
+_MOST = 256  # entries of a table of settings; a longer one holds data
+_DEEPEST = 4
+
+
+class Settings:
+    """`new` is what this process's set-up chose, and `recorded` what its snapshots say that the run uses."""
+
+    def __init__(self, path: str, owner: Any) -> None:
+        self.path, self.owner = path, owner
+        self.new = self.read()
+        self.recorded = dict(self.new)
+
+    def read(self) -> Values:
+        raise NotImplementedError
+
+    def put(self, values: Values) -> None:
+        raise NotImplementedError
+
+    def name(self, key: Key) -> str:
+        return ".".join(map(str, (self.path, *key)))
+
+    def is_setting(self, key: Key) -> bool:
+        """Without a record: whether another value than set-up's is more likely a setting than a count."""
+        return True
+
+    def is_ignored(self, stored: Any, now: Any, new: Any) -> bool:
+        """Whether to warn that a load has overwritten the new value."""
+        return not is_equal(now, new)
+
+    def pack(self) -> Any:
+        return self.recorded
+
+    def unpack(self, stored: Any) -> Values:
+        return dict(stored)
+
+
+class GroupSettings(Settings):
+    """An optimizer's, by the group's index and the option's name."""
+
+    def read(self) -> Values:
+        options = (
+            (index, *item) for index, group in enumerate(self.owner.param_groups) for item in group.items()
+        )
+        values = {
+            (index, key): as_setting(it) for index, key, it in options if key not in ("params", "param_names")
+        }
+        return {key: it for key, it in values.items() if it is not NotImplemented}
+
+    def put(self, values: Values) -> None:
+        for (index, key), value in values.items():
+            group = self.owner.param_groups[index]
+            group[key] = _like(group.get(key), value)
+
+    def name(self, key: Key) -> str:
+        index, option = key
+        return f"{self.path}.{option}" + (f" of group {index}" if len(self.owner.param_groups) > 1 else "")
+
+    def is_setting(self, key: Key) -> bool:
+        is_argument = key[1] in inspect.signature(type(self.owner)).parameters
+        return is_argument or key[1] not in getattr(self.owner, "defaults", ())
+
+
+class AverageSettings(Settings):
+    def read(self) -> Values:
+        return {("decay",): float(self.owner.decay)}
+
+    def put(self, values: Values) -> None:
+        vars(self.owner).update({key: value for (key,), value in values.items()})
+
+
+class FrozenSettings(Settings):
+    """Which of a module's parameters train."""
+
+    def read(self) -> Values:
+        return {(name, "requires_grad"): it.requires_grad for name, it in self._parameters()}
+
+    def put(self, values: Values) -> None:
+        parameters = dict(self._parameters())
+        for (name, _), value in values.items():
+            parameters[name].requires_grad = value
+
+    def pack(self) -> Any:
+        """The frozen ones, and those of which it is not known."""
+        return {key[0]: self.recorded.get(key) for key in self.new if not self.recorded.get(key)}
+
+    def unpack(self, stored: Any) -> Values:
+        return {key: value for key in self.new if (value := stored.get(key[0], True)) is not None}
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix, part in submodules(self.owner):
+            yield from ((prefix + key, it) for key, it in parameters_of(part).items() if it is not None)
+
+
+class TableSettings(Settings):
+    """The numbers in a dict, a record or an object's own state. Text may be a path or an id of this start."""
+
+    def __init__(self, path: str, owner: Any) -> None:
+        super().__init__(path, owner)
+        self.new = {key: it for key, it in self.new.items() if not _is_clock(it)}
+        self.recorded = dict(self.new)
+
+    def read(self) -> Values:
+        return dict(_numbers(table_of(self.owner), ()))
+
+    def put(self, values: Values) -> None:
+        table = table_of(self.owner)
+        for (*above, key), value in values.items():
+            holder: Any = table
+            for step in above:
+                holder = holder[step]
+            holder[key] = _like(holder.get(key), value)
+        if methods := own_methods(self.owner):
+            methods[1](table)
+        elif not isinstance(self.owner, dict):
+            for name, *_ in values:
+                object.__setattr__(self.owner, name, table[name])
+
+    def is_setting(self, key: Key) -> bool:
+        return False
+
+    def is_ignored(self, stored: Any, now: Any, new: Any) -> bool:
+        return is_equal(stored, now)  # or else it is a count, which training has moved on
+
+
+def settings_of(path: str, value: Any, kind: str | None) -> Settings | None:
+    """Of any object but a scheduler. `kind` is that of its adapter, if it is registered by itself."""
+    if isinstance(value, torch.optim.Optimizer):
+        return GroupSettings(path, value)
+    if isinstance(value, EMA):
+        return AverageSettings(path, value)
+    if kind == "module" and isinstance(value, nn.Module):
+        return FrozenSettings(path, value)
+    return (
+        TableSettings(path, value) if kind in ("container", "record", "object", "foreign", "scaler") else None
+    )
+
+
+def table_of(owner: Any) -> dict[Any, Any]:
+    """What it holds by name. Empty if it has no such table."""
+    table: Any = None
+    with suppress(Exception):  # an object that has not been used yet may have no state to give
+        methods = own_methods(owner)
+        table = methods[0]() if methods else owner if isinstance(owner, dict) else fields_of(owner)
+    return table if isinstance(table, dict) else {}
+
+
+def as_setting(value: Any) -> Any:
+    """A plain value that compares by `==`, or else `NotImplemented`."""
+    if isinstance(value, torch.Tensor | np.generic):
+        is_one = isinstance(value, np.generic) or (value.shape in ((), (1,)) and not value.is_meta)
+        return as_setting(value.item()) if is_one else NotImplemented
+    if isinstance(value, list | tuple | dict) and len(value) <= _MOST:
+        items = tuple(map(as_setting, value.items() if isinstance(value, dict) else value))
+        return NotImplemented if any(it is NotImplemented for it in items) else items
+    return value if type(value) in (type(None), bool, int, float, str) else NotImplemented
+
+
+def is_equal(one: Any, other: Any) -> bool:
+    return bool(one == other or repr(one) == repr(other))  # a NaN too
+
+
+def _like(live: Any, value: Any) -> Any:
+    """A tensor stays the one that a compiled step holds."""
+    if isinstance(live, torch.Tensor):
+        live.detach().fill_(value)
+        return live
+    if isinstance(live, list | tuple) and isinstance(value, tuple) and len(live) == len(value):
+        return (list if isinstance(live, list) else tuple)(map(_like, live, value))
+    return list(value) if isinstance(live, list) and isinstance(value, tuple) else value
+
+
+def _numbers(table: Mapping[Any, Any], above: Key) -> Iterator[tuple[Key, Any]]:
+    for key, value in table.items() if len(table) <= _MOST and len(above) < _DEEPEST else ():
+        if type(key) is not str:
+            continue
+        if isinstance(value, dict):
+            yield from _numbers(value, (*above, key))
+        elif type(value) in (bool, int, float):
+            yield (*above, key), value
+        elif (
+            type(value) in (tuple, list)
+            and 0 < len(value) <= _MOST
+            and {int, float}.issuperset(map(type, value))
+        ):
+            yield (*above, key), tuple(value)
+
+
+def _is_clock(value: Any) -> bool:
+    """It has just been read off one, and so differs at every start."""
+    readings = (it * unit for it in (time.time(), time.monotonic()) for unit in (1, 1e3, 1e9))
+    return type(value) in (int, float) and any(
+        0.5 * now < value <= now and (type(value) is float or now > 1e9) for now in readings
+    )

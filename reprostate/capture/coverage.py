@@ -1,0 +1,43 @@
+"""The `changed=` of a load: the objects, or dotted parts of them, that the script has changed on purpose."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..errors import UsageError
+
+_MOST = 4  # parts of one object that a suggestion lists
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """With `new_settings`, a new setting holds under any name."""
+
+    names: tuple[str, ...] = ()
+    new_settings: bool = False
+
+    def covers(self, path: object) -> bool:
+        return bool(self.names) and any(is_within(str(path), name) for name in self.names)
+
+    def line(self, more: Iterable[str]) -> str:
+        """The argument that covers these paths too."""
+        paths = sorted({it for it in more if not self.covers(it)})
+        for depth in (2, 1):
+            for root in {it.partition(".")[0] for it in paths}:
+                if len([it for it in paths if is_within(it, root)]) > _MOST:
+                    cut = (".".join(it.split(".")[:depth]) if is_within(it, root) else it for it in paths)
+                    paths = sorted(set(cut))
+        outermost = [it for it in paths if not any(is_within(it, other) for other in paths if other != it)]
+        return f"changed={[*self.names, *outermost]!r}"
+
+
+def as_coverage(changed: Iterable[str] | None, new_settings: bool = False) -> Coverage:
+    names = tuple(changed) if isinstance(changed, Iterable) and not isinstance(changed, str) else (changed,)
+    if changed is not None and not all(isinstance(it, str) and it for it in names):
+        raise UsageError(
+            f'changed is a list of names, such as ["optimizer", "model.head"], not {changed!r:.80}.'
+        )
+    return Coverage(tuple(it for it in names if it), new_settings)
+
+
+def is_within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))

@@ -1,0 +1,112 @@
+"""One load of the registered objects: its plan, which changes nothing, and then its application."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..ema import EMA, restart
+from ..errors import caution
+from ..ranks import rank, world_size
+from ..snapshot import Reader
+from ..snapshot.tree import Stored, Target, Tree
+from .adapters.instances import PLAIN
+from .adapters.optimizers import PARTITION
+from .changed import Ledger
+from .coverage import Coverage
+from .location import INFO, Location
+from .ordinary import SetUp
+from .walks import Restore, is_kind
+
+
+def own_contents(reader: Reader, resharded: bool) -> Any:
+    return reader.contents(0 if resharded or reader.world_size != world_size() else rank())
+
+
+class LoadPlan:
+    """Creating one finds every misfit, and where each tensor goes."""
+
+    def __init__(
+        self, reader: Reader, only: list[str] | None, restore: Restore, setup: SetUp, ledger: Ledger
+    ) -> None:
+        self._reader, self._restore, self._ledger, self._is_whole = reader, restore, ledger, only is None
+        contents = own_contents(reader, restore.resharded)
+        self._saved = saved = {**contents.objects, INFO: contents.own["info"]}
+        self.names = sorted({*saved, *restore.objects} if only is None else {*only})
+        # Format 1 has no record of set-up, and so no changes.
+        facts, self._record = contents.own.get("setup", {}), contents.own.get("settings", {})
+        changes = {
+            name: saved[name].value
+            if is_kind(saved[name], PLAIN.kind)
+            else contents.own["changes"].get(name, {})
+            for name in self.names
+            if name in facts and name in restore.objects
+        }
+        with restore.trial:
+            for name, found in changes.items():
+                setup.graft(restore, name, found, facts[name])
+            for name in self.names:
+                self._plan(name)
+            unfit = {*restore.waived, *(place for place, _ in restore.misfits)}
+            for name in sorted(changes.keys() - unfit):
+                setup.plan(restore, name, changes[name], facts[name])
+        streams = contents.own["streams"] if only is None and not restore.resharded else None
+        self._streams = restore.plan(streams, None, Location(("streams",)))
+
+    @property
+    def misfits(self) -> list[tuple[str, str]]:
+        return self._restore.misfits
+
+    @property
+    def wanted(self) -> dict[Stored, Target]:
+        return self._restore.destinations.targets
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """What `changed=` has let through, a line for each. Complete once the plan is applied."""
+        return tuple(dict.fromkeys(self._restore.changes))
+
+    def remedy(self) -> str | None:
+        """The `changed=` that would let the misfits through, as far as any can."""
+        suggestions = self._restore.suggestions
+        direct = Coverage(
+            (*self._restore.coverage.names, *(name for name, parts in suggestions if not parts))
+        )
+        names = [name for name, parts in suggestions if not (parts and all(map(direct.covers, parts)))]
+        return self._restore.coverage.line(names) if names else None
+
+    def apply(self) -> Any:
+        """Returns the streams' state, if they are to have it."""
+        self._restore.apply(self._reader.read)
+        self._ledger.reconcile(self._restore, self.names, self._record, self._is_whole)
+        return self._streams()
+
+    def warn(self) -> None:
+        for remark in self._restore.remarks:
+            caution(remark)
+
+    def _plan(self, name: str) -> None:
+        restore, saved, place = self._restore, self._saved, Location((name,), top=True)
+        live = restore.objects.get(name)
+        if name in saved and name in restore.objects:
+            tree = _whole(self._reader, name, saved[name]) if restore.resharded else saved[name]
+            restore.plan(self._ledger.with_keys(restore, name, tree, self._record), live, place)
+        elif name in saved:
+            restore.misfit(place, "saved, not registered", outcome="is left out")
+        elif name not in restore.objects:
+            others = ", ".join(it for it in saved if it != INFO)
+            restore.misfit(place, f"neither saved nor registered; saved are {others}", outcome=None)
+        elif isinstance(live, EMA):
+            restore.misfit(place, "registered, not saved", outcome="starts from the loaded model")
+            restore.finishes.append(partial(restart, live))
+        else:
+            restore.misfit(place, "registered, not saved")
+
+
+def _whole(reader: Reader, name: str, saved: Tree) -> Tree:
+    """Of a partitioned optimizer, the state that all the saved ranks held."""
+    if not is_kind(saved, PARTITION.kind):
+        return saved
+    parts = (reader.contents(index).objects[name].value["state"] for index in range(reader.world_size))
+    return replace(
+        saved, value={**saved.value, "state": {key: it for part in parts for key, it in part.items()}}
+    )

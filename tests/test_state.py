@@ -210,7 +210,8 @@ def test_info_and_counters_are_restored_in_place(tmp_path):
         state.dump(tmp_path)
     state = rs.State("7", steps_per_interval=2)
     info = state.info
-    info["stale"] = True
+    with state.step():
+        info["stale"] = True
     state.load(tmp_path)
     assert (info, state.steps_done, state.intervals_done) == ({"best": (0.5, 3)}, 5, 2)
 
@@ -233,7 +234,9 @@ def test_all_mismatches_come_in_one_error_and_change_nothing(tmp_path):
         "  gone                 saved, not registered\n"
         "  model.weight         saved float32 (3, 2), live float32 (4, 2)\n"
         "  new                  registered, not saved\n"
-        "To restore part of a snapshot, use state.load(path, only=[...])."
+        "To restore part of a snapshot, use state.load(path, only=[...]).\n"
+        "If the script was changed on purpose, give state.load or rs.Run\n"
+        "  changed=['gone', 'model.weight', 'new']"
     )
     assert (state.digest(), bits(torch.get_rng_state())) == before
 
@@ -399,3 +402,12 @@ def test_a_storage_client_that_draws_does_not_move_the_stream(tmp_path, monkeypa
     before = random.getstate()
     state.dump(tmp_path)
     assert random.getstate() == before
+
+
+def test_taking_over_at_a_step_counts_the_intervals_too():
+    state = rs.State(7, steps_per_interval=10)
+    for wrong in (-2, 2.7, None, "many", True):
+        with pytest.raises(rs.UsageError, match="whole number"):
+            state.steps_done = wrong
+    state.steps_done = torch.tensor(25)
+    assert (state.steps_done, state.intervals_done) == (25, 2)

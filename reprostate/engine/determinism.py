@@ -1,21 +1,15 @@
-"""torch's deterministic settings, and the facts about a machine that decide its bits."""
+"""torch's deterministic settings."""
 
 import os
-import platform
 from contextlib import ExitStack
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from ..accelerator import accelerator
-from ..errors import UsageError, warn
+from ..errors import UsageError
 from ..internals.compilers import inductor_config, set_script_optimizer
-from ..version import __version__
 
 Deterministic = bool | Literal["warn"]
-
-_DECISIVE = {"torch": "torch version", "device": "device type", "threads": "thread count"}
 
 
 def make_deterministic(mode: Deterministic, undo: ExitStack) -> None:
@@ -50,25 +44,3 @@ def use_one_thread(undo: ExitStack) -> None:
     """Sums on the CPU depend on the thread count, and launchers choose it by the number of processes."""
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(1)
-
-
-def environment(device_type: str) -> dict[str, Any]:
-    return {
-        "reprostate": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "platform": f"{platform.system()} {platform.machine()}",
-        "cpu": torch.backends.cpu.get_cpu_capability(),
-        "gpu": accelerator().name() if accelerator().is_started() else None,
-        "device": device_type,
-        "threads": torch.get_num_threads(),
-    }
-
-
-def warn_of_changes(saved: dict[str, Any], live: dict[str, Any]) -> None:
-    changes = [
-        f"{name} {saved[key]}, now {live[key]}" for key, name in _DECISIVE.items() if saved[key] != live[key]
-    ]
-    if changes:
-        warn(f"The bits may differ from here on: the snapshot was made with {'; '.join(changes)}.")

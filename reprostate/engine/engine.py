@@ -16,7 +16,8 @@ from ..replicas import Replicas
 from ..seeds import Seed, as_seed
 from ..snapshot import Contents, PathLike, Reader, Secret, Writer, normalise, open_snapshot
 from .clock import Clock
-from .determinism import Deterministic, environment, make_deterministic, use_one_thread, warn_of_changes
+from .determinism import Deterministic, make_deterministic, use_one_thread
+from .rounding import RoundingWatch, environment, warn_of_changes
 
 
 class Engine:
@@ -43,7 +44,7 @@ class Engine:
         if count := layout.replicas:
             clock = self.clock
             self.replicas = Replicas(count, clock.seed, self.streams, self.registry, clock.inside, self._undo)
-        self._writer = Writer()
+        self._writer, self._rounding = Writer(), RoundingWatch(bool(deterministic))
         live.set_engine(self)
         for observer in observers():
             observer.created(self)
@@ -63,7 +64,7 @@ class Engine:
     def begin_step(self) -> None:
         for observer in observers():
             observer.before_step(self)
-        self.registry.settle()
+        self._settle()
         if self.replicas and self.clock.inside in ([], ["interval"]):
             self.replicas.begin_step()
         self.clock.begin_step()
@@ -80,7 +81,7 @@ class Engine:
     def interval(self) -> Iterator[None]:
         for observer in observers():
             observer.before_interval(self)
-        self.registry.settle()
+        self._settle()
         with self.clock.interval():
             yield
         for observer in observers():
@@ -126,6 +127,7 @@ class Engine:
             with self.streams.preserved():
                 with team.together():
                     self.clock.require_whole()
+                    self._rounding.check()
                     header = {**self.clock.header(), "environment": self.environment(), "notes": dump.notes}
                     contents = self.registry.capture(header | self.layout.header(), self.streams.get())
                 if self.replicas:
@@ -193,6 +195,10 @@ class Engine:
             observer.after_load(self, load)
         plan.warn()
         return load
+
+    def _settle(self) -> None:
+        self.registry.settle()
+        self._rounding.training_begins()
 
     def _misfits(self, reader: Reader, names: list[str], whole: bool, reshard: bool) -> list[tuple[str, str]]:
         misfits = self.clock.misfits(reader.header) if whole else []

@@ -14,7 +14,7 @@ import torch
 
 import reprostate as rs
 from reprostate.engine import Engine
-from reprostate.engine.determinism import environment
+from reprostate.engine.rounding import environment
 from tests.processes import Child, Died, in_child
 from tests.run.training import count, kill, starts
 

@@ -10,6 +10,7 @@ from .directory.layout import Notes, RunSnapshot
 from .directory.provenance import HIDDEN
 from .directory.record import StartRecord
 from .directory.rewinds import read_rewinds
+from .directory.settings import changed_keys
 
 
 class Resumer:
@@ -25,7 +26,7 @@ class Resumer:
         if self.notes and newest:
             self.notes = self._amended(self.notes, newest.number)
         for change in self.changes:
-            context.say(f"changed {change}")
+            context.say(f"a change: {change}")
         if newest and newest.stopped:
             context.say(
                 f"this run was stopped at step {context.progress.step}, by run.stop() or by early stopping, "
@@ -38,8 +39,19 @@ class Resumer:
             record.note_first_snapshot(newest.number + 1 if newest else 0)
 
     def _load(self, entry: RunSnapshot) -> Load:
-        options = self._context.options
-        return self._context.engine.load(entry.path, key=options.key, reshard=options.reshard)
+        engine, team, options, directory = self._context
+        with self._context.housekeeping():
+            has_config = options.config is not None
+            is_new = bool(self._record and has_config and changed_keys(directory, entry, self._record.config))
+        load = engine.load(
+            entry.path,
+            key=options.key,
+            reshard=options.reshard,
+            changed=options.changed,
+            new_settings=team.broadcast(is_new),
+        )
+        self.changes = load.changes
+        return load
 
     def _amended(self, notes: Notes, number: int) -> Notes:
         context, is_reopened = self._context, False

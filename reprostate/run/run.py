@@ -39,7 +39,9 @@ class Run:
     Args:
         directory: A local folder that all ranks see. With None, a temporary one that is removed on exit.
         config: A dict, a Namespace, a dataclass or a module. A resume with another one raises.
-        allow_changes: The keys of the config that a resume may change; `"a.b"` for a nested one.
+        allow_changes: The keys of the config that a resume may change; `"a.b"` for a nested one. When one
+            has changed, the settings that set-up gave the objects hold, in place of the saved ones.
+        changed: As for `State.load`: the objects, or parts of them, that the script has changed on purpose.
         parent: A snapshot, or a run for its newest, from which a new run starts as a fork.
         every_steps: Dump whenever `steps_done` is a multiple of this.
         every_seconds: Dump when the last dump is this old.
@@ -70,6 +72,7 @@ class Run:
         *,
         config: object = None,
         allow_changes: Collection[str] = (),
+        changed: Collection[str] = (),
         parent: PathLike | None = None,
         every_steps: int | None = None,
         every_seconds: float | None = None,

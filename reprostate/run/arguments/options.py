@@ -29,6 +29,7 @@ class RunOptions:
     directory: str | None
     config: dict[str, Any] | None
     allow_changes: list[str]
+    changed: list[str]
     parent: str | None
     every_steps: int | None
     every_seconds: float | None
@@ -55,6 +56,7 @@ class RunOptions:
         self.config = None if self.config is None else as_config(self.config)
         self.mirror = None if self.mirror is None else normalise(self.mirror)
         self.allow_changes, self.variables = as_names(self.allow_changes), as_names(self.variables)
+        self.changed = as_names(self.changed or ())
         if self.parent is not None and normalise(self.parent):  # kept as given, since a run may be moved
             self.parent = os.fsdecode(self.parent).rstrip("/")
         self.key, self.name = checked_secret(self.key), self.name or os.path.basename(self.directory or "run")

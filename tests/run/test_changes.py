@@ -1,0 +1,96 @@
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import reprostate as rs
+from tests.processes import Died, in_child, on_ranks
+from tests.run.training import Noisy, kill, rows, starts
+
+pytestmark = pytest.mark.filterwarnings("error::reprostate.ReprostateWarning")
+
+
+def script(directory, steps, lr=0.1, decay=0.0, average=False, killed_at=None, **options):
+    """Only the rate is in the config. Returns the digest."""
+    with rs.State(7) as state:
+        model = state.register("model", nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)))
+        optimizer = state.register("optimizer", torch.optim.AdamW(model.parameters(), lr, weight_decay=decay))
+        ema = average and state.register("ema", rs.EMA(model, 0.9))
+        loader = state.register("train", rs.DataLoader(Noisy(), 4, shuffle=True))
+        options = {"config": {"lr": lr}, "allow_changes": ["lr"], "every_steps": 4} | options
+        with rs.Run(directory, **options) as run:
+            for batch in run.iterate(loader, steps=steps):
+                if state.steps_done == killed_at:
+                    kill()
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+                ema and ema.update()
+                run.log({name: optimizer.param_groups[0][name] for name in ("lr", "weight_decay")})
+        return state.digest()
+
+
+def killed(*args, **options):
+    with pytest.raises(Died):
+        in_child(script, *args, **options)
+
+
+def rates(directory):
+    return [row["lr"] for row in rows(directory)]
+
+
+@pytest.mark.parametrize(
+    "change", [{"lr": 0.01}, {"decay": 0.5, "average": True, "changed": ["optimizer", "ema"]}]
+)
+def test_a_change_is_made_once_whatever_kills_follow_it(tmp_path, capfd, change):
+    for name in "ab":
+        killed(tmp_path / name, 14, killed_at=6)
+    killed(tmp_path / "a", 14, killed_at=7, **change)
+    killed(tmp_path / "a", 14, killed_at=10, **change)
+    assert script(tmp_path / "a", 14, **change) == script(tmp_path / "b", 14, **change)
+    new = {"lr": change.get("lr", 0.1), "weight_decay": change.get("decay", 0.0)}
+    assert rows(tmp_path / "a")[3:5] == [{"step": 3, "lr": 0.1, "weight_decay": 0.0}, {"step": 4, **new}]
+    records, said = starts(tmp_path / "a"), capfd.readouterr().err
+    assert [bool(it["changes"]) for it in records] == [False, True, True, False]
+    assert [it["audit"] for it in records] == ["untested", "untested", "untested", "exact"]
+    assert all(line in said for line in records[1]["changes"])
+
+
+def test_going_back_to_the_first_value_is_a_change_too(tmp_path):
+    for steps, lr in (2, 0.1), (4, 0.01), (6, 0.1):
+        script(tmp_path, steps, lr)
+    assert rates(tmp_path) == [0.1, 0.1, 0.01, 0.01, 0.1, 0.1]
+
+
+@pytest.mark.parametrize("config", [{"lr": 0.01}, None])
+def test_a_key_that_changed_earlier_lets_no_later_setting_through(tmp_path, config):
+    script(tmp_path, 2)
+    script(tmp_path, 4, lr=0.01)
+    with pytest.warns(rs.ReprostateWarning, match="changed="):
+        script(tmp_path, 6, lr=0.01, decay=0.5, config=config)
+    assert rows(tmp_path)[-1]["weight_decay"] == 0
+
+
+def test_a_fork_with_another_config_takes_its_settings_also_after_a_kill(tmp_path):
+    script(tmp_path / "a", 2)
+    script(tmp_path / "a", 4, lr=0.01)
+    options = {"parent": tmp_path / "a", "allow_changes": ()}
+    killed(tmp_path / "b", 6, killed_at=5, **options)
+    script(tmp_path / "b", 6, **options)
+    assert rates(tmp_path / "b") == [0.1, 0.1, 0.01, 0.01, 0.1, 0.1]
+
+
+def test_the_new_rate_holds_on_every_rank(tmp_path):
+    def both():
+        warnings.simplefilter("error", rs.ReprostateWarning)
+        script(tmp_path, 2), script(tmp_path, 4, lr=0.01)
+
+    on_ranks(2, both)
+    assert rates(tmp_path) == [0.1, 0.1, 0.01, 0.01]
+
+
+def test_with_a_key_the_record_does_not_tell_what_changed(tmp_path):
+    script(tmp_path, 2, key=bytes(32))
+    script(tmp_path, 4, average=True, changed="ema", key=bytes(32))
+    assert starts(tmp_path)[1]["changes"] == ["***"]

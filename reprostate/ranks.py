@@ -1,8 +1,9 @@
 """Which process this is, and how the processes of one run agree."""
 
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from . import errors
 from .errors import ReprostateError, UsageError
 from .internals.distributed import world_timeout
 
+_BEAT_SECONDS = 1.0
 _FRAME = 64  # numbers in the message that opens every call
 _ALL_MUST_CALL = "All ranks must call dump and load; do not put them behind `if rank == 0`."
 
@@ -101,6 +103,36 @@ class Team:
         with self.together():
             if call != first:
                 raise UsageError(f"All ranks must make the same call: rank 0 is in {first}, not in {call}.")
+
+    @contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """Let a rank take longer over the block than the group's timeout, as an upload may.
+
+        The others wait for as long as it says that it is still at work. The block must hold no collective
+        call, and belongs inside `together`.
+        """
+        done = threading.Event()
+
+        def say_so() -> None:
+            with suppress(UsageError):  # a rank is gone, which the call after the block reports
+                while not done.wait(_BEAT_SECONDS):
+                    self.maximum([1])
+
+        beat = threading.Thread(target=say_so, name="reprostate-beat", daemon=True)
+        if self.group:
+            beat.start()
+        interrupted = False
+        try:
+            yield
+        except BaseException as error:
+            interrupted = not isinstance(error, Exception)
+            raise
+        finally:
+            done.set()
+            if beat.is_alive() and not interrupted:
+                beat.join()
+            while not interrupted and self.maximum([0])[0]:
+                pass
 
     @contextmanager
     def together(self) -> Iterator[None]:

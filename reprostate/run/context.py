@@ -52,6 +52,6 @@ class RunContext(NamedTuple):
 
     @contextmanager
     def housekeeping(self) -> Iterator[None]:
-        """One rank's error is raised on all, and what an object store's client draws is undone."""
-        with self.team.together(), self.engine.streams.preserved():
+        """A rank may take its time, its error is raised on all, and what a store's client draws is undone."""
+        with self.team.together(), self.team.unhurried(), self.engine.streams.preserved():
             yield

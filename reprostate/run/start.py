@@ -36,7 +36,7 @@ class Start:
         self.requests, self._trackers, self._process = Requests(), trackers, os.getpid()
         with ExitStack() as held:
             held.enter_context(self.requests.listening())
-            with team.together(), engine.streams.preserved():
+            with team.together(), team.unhurried(), engine.streams.preserved():
                 engine.clock.require_outside("load")
                 directory = held.enter_context(hold(options.directory)) if team.rank == 0 else ""
                 self._mirror = Mirror(directory, options.mirror) if directory and options.mirror else None
@@ -78,7 +78,8 @@ class Start:
                 self.is_open = False
                 # After an exception the other ranks may be anywhere, so nobody waits for them.
                 agreed = error is None or (isinstance(error, SystemExit) and self.boundary.status)
-                with (self.context.team if agreed else ranks.Team()).together():
+                team = self.context.team if agreed else ranks.Team()
+                with team.together(), team.unhurried():
                     self._wind_up(None if agreed else error)
 
     def _prepare(self, directory: str, options: RunOptions) -> StartRecord:

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import reprostate as rs
+from reprostate.run.directory import history, mirror
 from tests.processes import on_ranks
 from tests.run.training import Crash, count, crash, damage, rows, send, set_up, snapshots, starts, train
 
@@ -153,3 +155,17 @@ def test_a_run_goes_on_with_fewer_ranks_only_when_told_to(tmp_path):
         count(tmp_path, 2)
     with pytest.warns(rs.InexactResumeWarning, match="no longer bit-identical"):
         assert count(tmp_path, 2, reshard=True) == [1]
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_the_others_wait_for_a_mirror_that_takes_longer_than_the_groups_timeout(tmp_path, direction):
+    def script():
+        module = history if direction == "download" else mirror
+        copy, waits = module.copy_snapshot, [9]
+        module.copy_snapshot = lambda *args: (time.sleep(waits.pop() if waits else 0), copy(*args))
+        steps = 1 + (direction == "download")
+        return count(tmp_path / "new", steps, mirror=tmp_path / "mirror", background=True)
+
+    if direction == "download":
+        on_ranks(2, count, tmp_path / "old", 1, mirror=tmp_path / "mirror")
+    assert on_ranks(2, script, timeout=8) == [[int(direction == "download")]] * 2

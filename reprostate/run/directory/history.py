@@ -29,7 +29,7 @@ from .tidying import Chores, remove_snapshot, set_aside
 class History:
     def __init__(self, context: RunContext, mirror: Mirror | None, record: StartRecord | None) -> None:
         self._engine, self._team, self._options, self.directory = context
-        self._mirror, self._record = mirror, record
+        self._mirror, self._record, self._housekeeping = mirror, record, context.housekeeping
         self._latest = f"{self.directory}/{LATEST}"
         self.entries: dict[int, RunSnapshot] = {}  # oldest first; a background dump adds to it
         self._chores = Chores()
@@ -46,7 +46,7 @@ class History:
 
     def resume(self, load_from: Callable[[RunSnapshot], Load]) -> Notes | None:
         """Load the newest whole snapshot and return its notes, or None if there never was one."""
-        with self._team.together():
+        with self._housekeeping():
             found = self._find() if self._team.rank == 0 else []
         candidates = [RunSnapshot(*entry) for entry in self._team.broadcast(found)]
         self.entries = {entry.number: entry for entry in candidates}
@@ -54,7 +54,7 @@ class History:
         for entry in reversed(candidates):
             local = snapshot_path(self.directory, entry.number)
             try:
-                with self._team.together():
+                with self._housekeeping():
                     if self._team.rank == 0 and entry.path != local:
                         copy_snapshot(entry.path, local)
                     elif self._team.rank == 0:
@@ -92,7 +92,7 @@ class History:
         if options.reload and self._team.broadcast(is_snapshot(path)):
             engine.load(path, key=options.key)  # before older snapshots make way for this one
             engine.clock.go_on()
-            with engine.streams.preserved():  # an object store's client may draw from `random`
+            with self._housekeeping():
                 self.publish(entry)
 
     def publish(self, entry: RunSnapshot) -> None:

@@ -53,7 +53,7 @@ class Saver:
     def dump(self, score: float | None) -> None:
         self.before_dump()
         engine, team, progress = self._context.engine, self._context.team, self._context.progress
-        with team.together():
+        with team.together(), team.unhurried():
             engine.wait()
             mark = self._metrics.mark(progress.step) if self._metrics else None
         elapsed, mark, secret = team.broadcast((self.elapsed, mark, secrets.token_bytes(16)))

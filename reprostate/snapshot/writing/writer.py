@@ -64,7 +64,7 @@ class Writer:
 
         def work() -> None:
             self._previous = pipeline.finish(previous, master, self._apart)
-            with team.together():
+            with team.together(), team.unhurried():
                 if then:
                     then()
 

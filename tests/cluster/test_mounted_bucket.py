@@ -8,9 +8,11 @@ import subprocess
 import pytest
 
 import reprostate as rs
+from reprostate.run import list_snapshots
+from reprostate.run.directory import metrics
 from tests.cluster.programs import Server, require, until
 from tests.processes import Died, in_child
-from tests.run.training import kill, rows, snapshots, train
+from tests.run.training import kill, rows, train
 
 
 def is_uploading(home):
@@ -33,10 +35,11 @@ def mounted(prefix, home, cache):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("cache", ["off", "writes"])
-def test_a_run_is_killed_twice_and_goes_on_through_another_mount(seaweed, tmp_path, cache):
+def test_a_run_is_killed_twice_and_goes_on_through_another_mount(seaweed, tmp_path, monkeypatch, cache):
     require("rclone", "fusermount3")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("/dev/fuse cannot be opened")
+    monkeypatch.setattr(metrics, "_FLUSH_SECONDS", 0)  # so each resume has rows to drop
     prefix, keep = secrets.token_hex(4), rs.KeepLast(1) | rs.KeepBest()
     best = {2: lambda run: (run.save(0.1), run.save_result("note", "é"))}
     for step in (7, 11):
@@ -50,6 +53,7 @@ def test_a_run_is_killed_twice_and_goes_on_through_another_mount(seaweed, tmp_pa
     with mounted(prefix, tmp_path / "reader", cache) as folder:
         run = folder / "run"
         assert rows(run) == rows(tmp_path / "straight")
-        assert snapshots(run) == {0: 2, 4: 14}
+        assert {entry.number: entry.step for entry in list_snapshots(run)} == {0: 2, 4: 14}
+        assert {it.parent.name for it in run.glob("snapshot/*/*")} == {"0", "4"}  # empty folders may linger
         assert [(run / name).read_text() for name in ("best", "snapshot/latest")] == ["snapshot/0\n", "4\n"]
         assert (run / "results/note-00000001.txt").read_text() == "é"

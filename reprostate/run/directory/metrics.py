@@ -1,7 +1,6 @@
 """Logged values: one row a step in each stream's file, whatever kills and resumes come between."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -117,13 +116,15 @@ class Metrics:
             self._own(stream)
             size = 0
         elif size != known:  # someone has saved it while the run went on
-            size = rewrite(path, math.inf) if size else 0
+            size = rewrite(path, rows[0]["step"]) if size else 0
             if size < known:
                 warn(f"{path!r} has lost rows or values while the run went on.", RuntimeWarning)
         try:
             with open(path, "ab") as file:
+                if file.tell() != size:
+                    raise PermissionError
                 file.write(data)
-        except PermissionError:  # a mounted bucket may take whole files only
+        except PermissionError:  # a mounted bucket may take whole files only, or forget a truncation
             before = store_at(self._directory).read(file_name(stream), size) if size else b""
             write_bytes(self._directory, file_name(stream), before + data)
         self._sizes[stream] = size + len(data)

@@ -77,11 +77,14 @@ def cut(path: str, size: int, step: int) -> int:
         is_ours = _is_torn(torn.decode(errors="replace")) and all(
             (row := _row(it)) and row["step"] >= step for it in later
         )
-        # A copy made by `cp -al` shares the file with the original, and a mounted bucket may not truncate.
+        # A copy made by `cp -al` shares the file with the original, and a mounted bucket may not truncate,
+        # whatever it answers.
         if is_ours and os.stat(path).st_nlink <= 1:
             with contextlib.suppress(OSError):
                 os.truncate(path, size)
-                return size
+                with open(path, "rb") as file:
+                    if file.seek(0, os.SEEK_END) == size and not file.read(1):
+                        return size
     return rewrite(path, step)
 
 
@@ -127,4 +130,7 @@ def _row(line: str | bytes) -> dict[str, Any] | None:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return row if isinstance(row, dict) and type(row.get("step")) is int else None
+    step = row.get("step") if isinstance(row, dict) else None
+    if type(step) is float and step.is_integer():  # as a data frame writes it
+        row["step"] = step = int(step)
+    return row if type(step) is int else None

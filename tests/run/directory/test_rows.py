@@ -21,6 +21,7 @@ EDITS = {
     "blank lines": lambda text: text.replace("\n", "\n \n").encode(),
     "a shift by one whole row": lambda text: b"\n" * len(text.splitlines(True)[-1]) + text.encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "steps as floats": lambda text: text.replace(', "x"', '.0, "x"').encode(),
     "jq -c": lambda text: text.replace(" ", "").replace("\\u00e9", "é").encode(),
 }
 
@@ -108,6 +109,13 @@ def test_a_file_system_that_takes_only_whole_files_has_the_same_metrics(tmp_path
     monkeypatch.setattr(metrics, "open", lambda it, mode: refuse() if "a" in mode else open(it, mode), False)  # noqa: SIM115
     path = crashed(tmp_path, 25)
     count(tmp_path, 30, logging(), every_steps=4)
+    assert path.read_bytes() == STRAIGHT
+
+
+def test_a_truncation_that_is_not_carried_out_doubles_no_row(tmp_path, monkeypatch):
+    path = crashed(tmp_path, 25)
+    monkeypatch.setattr(os, "truncate", lambda *args: None)
+    count(tmp_path, 30, logging())
     assert path.read_bytes() == STRAIGHT
 
 

@@ -9,12 +9,14 @@ from torch import nn
 
 from ..data import DataLoader, bind, unbind
 from ..errors import UnsupportedStateError, UsageError, caution, warn
+from ..garbage import collector_paused
 from ..layout import layout
 from ..ranks import world_size
 from ..seeds import Streams
 from ..snapshot import Reader, digest
 from ..snapshot.tree import Contents, Tree
 from .adapters import ADAPTERS
+from .adapters.columns import finish_columns
 from .adapters.instances import PLAIN
 from .adapters.modules import MODULE
 from .adapters.objects import save_by_attributes
@@ -120,6 +122,7 @@ class Registry:
         """What a dump would hold of one object. It runs the object's own `state_dict`."""
         return self._with_plain_changes(Capture(ADAPTERS, self.objects, Origins(), self._setup), name)
 
+    @collector_paused()
     def capture(self, header: dict[str, Tree], streams: Tree) -> Contents:
         self._require_whole()
         self._note_origins()
@@ -134,6 +137,7 @@ class Registry:
             changes[name], facts[name] = self._setup.capture(capture, name)
             if is_kind(tree, PLAIN.kind):
                 tree.value.update(changes.pop(name))
+        finish_columns(capture)
         hazards = capture.hazards + self._unregistered_wrappers(capture)
         if loose := [place for view, place in capture.trained.items() if view not in capture.captured]:
             hazards.append(
@@ -149,17 +153,21 @@ class Registry:
         own["settings"] = self._ledger.record()
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 
+    @collector_paused()
     def plan(self, reader: Reader, only: list[str] | None, coverage: Coverage) -> LoadPlan:
         """Nothing is changed, but set-up is over."""
         resharded = bool(layout().differences(reader.header, reader.world_size))
         facts = own_contents(reader, resharded).own.get("setup", {})
         self._note_origins()
         self.end_setup([name for name, it in facts.items() if it["from_register"]])
+        # Format 1 names each part of a long sequence by its path.
+        origins = self._origins.by_paths(self.everything) if reader.version == 1 else self._origins
         restore = Restore(
-            ADAPTERS, self.everything, self._origins, self._setup, resharded=resharded, coverage=coverage
+            ADAPTERS, self.everything, origins, self._setup, resharded=resharded, coverage=coverage
         )
         return LoadPlan(reader, only, restore, self._setup, self._ledger)
 
+    @collector_paused()
     def apply(self, plan: LoadPlan) -> Any:
         """Restore the objects. Returns the streams' state, if they are to have it."""
         self._half_restored.update(plan.names)
@@ -169,7 +177,7 @@ class Registry:
         return streams
 
     def _capture(self) -> Capture:
-        return Capture(ADAPTERS, self.everything, self._origins, self._setup, is_dump=True)
+        return Capture(ADAPTERS, self.everything, self._origins, self._setup, is_dump=True, packs=True)
 
     def _with_plain_changes(self, capture: Capture, name: str) -> Tree:
         """The tree, with the changes of the plain objects that it refers to, which are all their state."""
@@ -180,7 +188,9 @@ class Registry:
 
     def _admit(self, name: str, obj: object, skip: Iterable[str], by_attributes: bool) -> None:
         """Raise unless it can be saved, or else note how it is now."""
-        capture = Capture(ADAPTERS, {**self.objects, name: obj}, Origins(self._streams), self._setup)
+        capture = Capture(
+            ADAPTERS, {**self.objects, name: obj}, Origins(self._streams), self._setup, packs=True
+        )
         if by_attributes:
             save_by_attributes(obj)
         adapter = capture.adapter_for(obj)

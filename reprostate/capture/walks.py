@@ -3,7 +3,7 @@
 Neither knows any kind of object. They hand each value to its `Adapter`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..errors import ReprostateError, UnsupportedStateError
-from ..snapshot.tree import ATOMS, CONTAINERS, Stored, Tagged, Target, Tree
+from ..snapshot.tree import ATOMS, COLUMNS, CONTAINERS, Stored, Tagged, Target, Tree
 from .coverage import Coverage
 from .destinations import ARRAYS, Destinations, View, is_dense
 from .location import Location
@@ -126,9 +126,11 @@ class Capture(Walk):
     Unless it `is_dump`, the trees are for a digest, and leave out what only a load needs.
     """
 
-    def __init__(self, *walk: Any, is_dump: bool = False) -> None:
+    def __init__(self, *walk: Any, is_dump: bool = False, packs: bool = False) -> None:
         super().__init__(*walk)
         self.is_dump = is_dump
+        self.packs = packs  # long sequences become columns
+        self.columns: list[Any] = []  # those made so far, for `finish_columns`
         self.hazards: list[str] = []  # why a resume may be inexact
         self.cautions: list[str] = []  # the same, where it may well be harmless
         self.captured: dict[View, Location] = {}
@@ -136,6 +138,11 @@ class Capture(Walk):
         self.trained: dict[View, Location] = {}  # parameters that something else has to capture
         self._trees: dict[int, tuple[object, Tree]] = {}  # holds each value, so that no id is used again
         self._open: set[int] = set()
+
+    @property
+    def met(self) -> KeysView[int]:
+        """The ids of the values that have been given a tree."""
+        return self._trees.keys()
 
     def tree(self, value: object, place: Location) -> Tree:
         if is_atom(value):
@@ -273,7 +280,7 @@ class Restore(Walk):
                 )
             self.plan(saved.value, _code_attributes(live), place._replace(reuse=True) / "__dict__")
             return lambda: live
-        adapter = self.kinds.get(kind)
+        adapter = self.kinds.get("container" if kind == COLUMNS else kind)
         if adapter is None:
             return self.misfit(
                 place, f"saved {kind!r}, a kind that this release of reprostate does not know", None

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..snapshot import Reader, Stored, Tagged, Tree, digest
+from ..snapshot import Reader, Stored, Tagged, Tree, digest, read_plain
 from .opening import row_major
 from .text import counted
-from .values import SEQUENCES, SETS, below, brief, is_atom, kind_of, unwrapped
+from .values import SEQUENCES, SETS, below, brief, is_atom, is_columns, kind_of, unwrapped
 
 ABSENT = object()
 _CHUNK = 1 << 20  # elements
@@ -37,6 +37,8 @@ class Comparison:
         a, b = unwrapped(a), unwrapped(b)
         if a is ABSENT or b is ABSENT:
             yield Difference(path, f"only in B: {brief(b)}" if a is ABSENT else f"only in A: {brief(a)}")
+        elif (is_columns(a) or is_columns(b)) and kind_of(a) == kind_of(b):
+            yield from self._rows(path, a, b)
         elif type(a) is not type(b) or kind_of(a) != kind_of(b):
             yield _changed(path, a, b)
         elif isinstance(a, Stored):
@@ -73,17 +75,27 @@ class Comparison:
 
     def _sequences(self, path: str, a: Tree, b: Tree) -> Iterator[Difference]:
         if len(a) != len(b):
-            yield Difference(path, f"{counted(len(a), 'item')} -> {len(b):,}")
-        pairs = enumerate(zip(a, b, strict=False))
+            yield _other_length(path, a, b)
         if not all(map(is_atom, a)) or not all(map(is_atom, b)):
-            for index, (one, other) in pairs:
+            for index, (one, other) in enumerate(zip(a, b, strict=False)):
                 yield from self.between(below(path, index), one, other)
         elif digest(a) != digest(b):
-            unequal = [(index, *pair) for index, pair in pairs if digest(pair[0]) != digest(pair[1])]
-            for index, one, other in unequal[:1]:
-                first = _changed(below(path, index), one, other)
-                more = f", and {counted(len(unequal) - 1, 'later item')}" if unequal[1:] else ""
-                yield first._replace(text=first.text + more)
+            yield from _first_unequal(path, a, b)
+
+    def _rows(self, path: str, a: Tree, b: Tree) -> Iterator[Difference]:
+        """Columns may lie otherwise for equal rows, so the rows themselves are read and compared."""
+        if is_columns(a) and is_columns(b):
+            if not any(Comparison(*self._readers).between(path, a.value, b.value)):
+                return
+            ours, theirs = (sorted({name for _, (_, name), _ in it.value["classes"]}) for it in (a, b))
+            if ours != theirs:
+                yield _changed(f"{path}@classes", ours, theirs)
+        a, b = map(read_plain, self._readers, (a, b))
+        if getattr(a, "maxlen", None) != getattr(b, "maxlen", None):
+            yield _changed(f"{path}@maxlen", a.maxlen, b.maxlen)
+        if len(a) != len(b):
+            yield _other_length(path, a, b)
+        yield from _first_unequal(path, a, b)
 
     def _leaves(self, path: str, a: Stored, b: Stored) -> Iterator[Difference]:
         if (a.dtype, a.shape, a.dense) != (b.dtype, b.shape, b.dense):
@@ -113,6 +125,36 @@ def _changed(path: str, a: Tree, b: Tree) -> Difference:
     if was == now:
         return Difference(path, f"{was} -> a {kind_of(b)} with other bits")
     return Difference(path, f"{was} -> {now}")
+
+
+def _other_length(path: str, a: Tree, b: Tree) -> Difference:
+    return Difference(path, f"{counted(len(a), 'item')} -> {len(b):,}")
+
+
+def _first_unequal(path: str, a: Any, b: Any) -> Iterator[Difference]:
+    """Of two sequences of values that have been read."""
+    pairs = enumerate(zip(a, b, strict=False))
+    unequal = [(index, *pair) for index, pair in pairs if digest(pair[0]) != digest(pair[1])]
+    for index, one, other in unequal[:1]:
+        first = _inside(below(path, index), one, other)
+        more = f", and {counted(len(unequal) - 1, 'later item')}" if unequal[1:] else ""
+        yield first._replace(text=first.text + more)
+
+
+def _inside(path: str, a: Any, b: Any) -> Difference:
+    """The first difference between two unequal values that have been read."""
+    if type(a) is type(b):
+        if isinstance(a, torch.Tensor | np.ndarray) and (a.dtype, a.shape) == (b.dtype, b.shape):
+            dense = (
+                it.contiguous() if isinstance(it, torch.Tensor) else np.array(it, order="C") for it in (a, b)
+            )
+            return (_measure(*dense) or _changed(path, a, b))._replace(path=path)
+        keys = (list(it) if isinstance(it, dict) else range(len(it)) for it in (a, b))
+        if isinstance(a, (dict, *SEQUENCES)) and (shared := next(keys)) == next(keys):
+            for key in shared:
+                if digest(a[key]) != digest(b[key]):
+                    return _inside(below(path, key), a[key], b[key])
+    return _changed(path, a, b)
 
 
 def _by_bits(keys: Mapping[Tree, Tree] | set[Tree] | frozenset[Tree]) -> dict[str, Tree]:

@@ -13,7 +13,18 @@ import torch
 from rich.filesize import decimal
 
 from ..errors import MismatchError, StorageError, UnsupportedStateError, UsageError, columns
-from ..snapshot import Reader, Stored, Tagged, Tree, is_reserved, is_url, normalise, storage_errors, store_at
+from ..snapshot import (
+    COLUMNS,
+    Reader,
+    Stored,
+    Tagged,
+    Tree,
+    is_reserved,
+    is_url,
+    normalise,
+    storage_errors,
+    store_at,
+)
 from .keys import Keys
 from .opening import locate, opened, row_major
 from .text import counted, say
@@ -66,7 +77,7 @@ def _value(tree: Tree, objects: Mapping[str, Tree]) -> Tree:
     tree = unwrapped(tree)
     if isinstance(tree, Tagged) and tree.kind == "link":
         tree = objects.get(tree.value, tree)
-    return tree.value if isinstance(tree, Tagged) and tree.kind != "link" else tree
+    return tree.value if isinstance(tree, Tagged) and tree.kind not in ("link", COLUMNS) else tree
 
 
 def _require_flat(name: str, tree: Tree, entries: dict[Any, Tree]) -> None:

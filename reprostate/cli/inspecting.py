@@ -11,7 +11,7 @@ from ..snapshot import Reader, Tagged, Tree, stored_in
 from .keys import Keys
 from .opening import is_sealed, locate, opened
 from .text import counted, on_ranks, say, say_json, say_table, shortened
-from .values import as_json, brief, kind_of
+from .values import as_json, brief, is_columns, kind_of
 
 Facts = dict[str, Any]
 _HEADER = ("seed", "steps_done", "intervals_done", "steps_per_interval", "environment")
@@ -89,7 +89,7 @@ def _about(tree: Tree) -> str:
             return f"with {counted(len(gradients), 'gradient')}"
         case Tagged("tensor", value, _):
             return brief(value)
-    return "" if isinstance(tree, Tagged) else brief(tree)
+    return "" if isinstance(tree, Tagged) and not is_columns(tree) else brief(tree)
 
 
 def _say_run(run: Facts) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..snapshot import Stored, Tagged, Tree
+from ..snapshot import COLUMNS, Stored, Tagged, Tree
 from .text import counted, shortened
 
 SEQUENCES = (list, tuple, deque)
@@ -23,7 +23,13 @@ def is_atom(value: Tree) -> bool:
     return not isinstance(value, (Stored, Tagged, Mapping, *SEQUENCES, *SETS))
 
 
+def is_columns(tree: Tree) -> bool:
+    return isinstance(tree, Tagged) and tree.kind == COLUMNS
+
+
 def kind_of(tree: Tree) -> str:
+    if is_columns(tree):
+        return str(tree.value["type"])
     if isinstance(tree, Stored):
         return "array" if isinstance(tree.dtype, np.dtype) else "tensor"
     return tree.kind if isinstance(tree, Tagged) else type(tree).__name__
@@ -39,6 +45,8 @@ def brief(value: Tree) -> str:
     if isinstance(value, Stored):
         form = "" if value.dense else "sparse or quantized "
         return f"{form}{str(value.dtype).removeprefix('torch.')} {kind_of(value)} {value.shape}"
+    if is_columns(value):
+        return f"{kind_of(value)} of {counted(value.value['length'], 'item')}"
     if isinstance(value, Tagged):
         return f"{value.kind} {brief(value.value)}" if is_atom(value.value) else value.kind
     if isinstance(value, int) and value.bit_length() > 256:  # repr refuses very long ones

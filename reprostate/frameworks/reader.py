@@ -18,6 +18,7 @@ _LISTED = 5
 class CarriedReader(Reader):
     def __init__(self, path: str, snapshot: Reader, held: Iterable[torch.Tensor]) -> None:
         self.path, self.header, self.world_size = path, snapshot.header, snapshot.world_size
+        self.version = snapshot.version
         self._snapshot, self._held = snapshot, Holdings(held)
         self._trees: dict[int, Contents] = {}
         self._references: dict[Stored, tuple[str, Reference]] = {}

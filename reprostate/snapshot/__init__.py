@@ -4,6 +4,7 @@ Each part uses only those after it: `reading`, `writing`, `files`, `encoding`, `
 Other packages use `tree` and the names below.
 """
 
+from .encoding.columns import Unpacker, plain_rows, sequence_of
 from .encoding.digest import digest
 from .files.commit import delete_snapshot, is_committed
 from .files.copying import copy_snapshot
@@ -12,17 +13,20 @@ from .files.series import is_snapshot, meant_by, newest_number, numbers_in
 from .reading.catalog import stored_in
 from .reading.opening import is_encrypted, open_snapshot
 from .reading.reader import Listing, Reader
-from .reading.view import Snapshot
+from .reading.view import Snapshot, read_plain
 from .storage.clients import file_system, may_draw
 from .storage.locks import locked
 from .storage.names import LOCK, is_ours, is_reserved
 from .storage.store import PathLike, Store, is_url, normalise, storage_errors, store_at
 from .tensors.dense import checksum
-from .tree import Contents, Shard, Stored, Tagged, Target, Tree
+from .tensors.dtypes import CODES as PORTABLE_DTYPES
+from .tree import COLUMNS, Contents, Shard, Stack, Stored, Tagged, Target, Tree
 from .writing.writer import Writer
 
 __all__ = [
+    "COLUMNS",
     "LOCK",
+    "PORTABLE_DTYPES",
     "Contents",
     "Listing",
     "PathLike",
@@ -30,11 +34,13 @@ __all__ = [
     "Secret",
     "Shard",
     "Snapshot",
+    "Stack",
     "Store",
     "Stored",
     "Tagged",
     "Target",
     "Tree",
+    "Unpacker",
     "Writer",
     "checked_secret",
     "checksum",
@@ -55,6 +61,9 @@ __all__ = [
     "normalise",
     "numbers_in",
     "open_snapshot",
+    "plain_rows",
+    "read_plain",
+    "sequence_of",
     "storage_errors",
     "store_at",
     "stored_in",

@@ -6,9 +6,10 @@ A tree is built from these exact types, never their subclasses:
 - the `CONTAINERS`, with any hashable tree as a key. A deque keeps its `maxlen`, and a defaultdict has
   one of the `FACTORIES`. A mutable container that occurs twice is one object again when read;
 - tensors (any `torch.Tensor` or `Parameter`: strided, sparse or quantized), NumPy arrays that hold no
-  Python objects, and `Shard`s. On the way back each of these is a `Stored`, so that its bytes can go
+  Python objects, `Shard`s and `Stack`s. On the way back each is a `Stored`, so that its bytes can go
   straight to where they belong. Leaves that view the same memory in the same way share one `Stored`;
-- `Tagged`, for everything that needs a live object to come back into.
+- `Tagged`, for everything that needs a live object to come back into, and for a long sequence that is
+  kept as `COLUMNS`.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -27,6 +28,7 @@ CONTAINERS = frozenset(
     {list, tuple, set, frozenset, deque, bytearray, dict, OrderedDict, Counter, defaultdict}
 )
 FACTORIES = (None, bool, int, float, str, list, tuple, set, deque, dict, OrderedDict, Counter)
+COLUMNS = "columns"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,41 @@ class Shard:
 
 
 @dataclass(frozen=True, eq=False)
+class Stack:
+    """Tensors or arrays of one dtype, shape and device, which are stored as one with a dimension more.
+
+    They are joined only while they are written, so a dump never holds a second copy of them all.
+    """
+
+    items: list[Any]
+
+    @property
+    def dtype(self) -> Any:
+        return self.items[0].dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.items), *self.items[0].shape
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.items) * int(self.items[0].nbytes)
+
+    @property
+    def is_cuda(self) -> bool:
+        return getattr(self.items[0], "is_cuda", False)
+
+
+@dataclass(frozen=True, eq=False)
+class Unstacked:
+    """Where the rows of a `Stack` go. Reading fills each item, or makes a new one in place of a None."""
+
+    items: list[Any]
+    strides: tuple[int, ...]  # of each item
+    device: torch.device
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Stored:
     """A tensor or array that has not been read yet. Of a `Shard`, it describes the whole tensor."""
 
@@ -65,7 +102,7 @@ class Stored:
 
 # Where a `Stored` is read to: into a live tensor, array or block of its dtype and shape, or into
 # a new one with the saved strides on a device.
-Target = torch.Tensor | np.ndarray[Any, Any] | Shard | torch.device
+Target = torch.Tensor | np.ndarray[Any, Any] | Shard | Unstacked | torch.device
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One adapter for each kind of object. A new kind is a file here and an entry in `ADAPTERS`."""
 
-from .containers import CONTAINER
+from .columns import CONTAINER
 from .generators import GENERATOR
 from .instances import BLUEPRINT, BUILT, PLAIN
 from .loaders import LOADER, SAMPLER

@@ -1,7 +1,7 @@
 """Lists, dicts and their relatives, which come back with their exact types."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -130,24 +130,33 @@ def _capture(capture: Capture, value: Any, place: Location) -> Tree:
 def _plan(restore: Restore, saved: Any, live: Any, place: Location) -> Build:
     keeps_factory = isinstance(saved, Tagged)
     saved = saved.value if keeps_factory else saved
-    if id(saved) in restore.builds and not place.top:
-        return restore.builds[id(saved)]
     if keeps_factory and not isinstance(live, defaultdict):
+        if id(saved) in restore.builds and not place.top:
+            return restore.builds[id(saved)]
         return restore.misfit(
             place, "saved a defaultdict with a factory of its own; build it before the load", None
         )
     model = live if keeps_factory else saved
+    return plan_whole(restore, saved, model, live, place, lambda: _plan_items(restore, saved, live, place))
+
+
+def plan_whole(
+    restore: Restore, saved: Any, model: Any, live: Any, place: Location, plan_items: Callable[[], Build]
+) -> Build:
+    """Builds a container like `model`, which is `live` itself where that may be filled."""
+    if id(saved) in restore.builds and not place.top:
+        return restore.builds[id(saved)]
     if place.top and _describe(live) != _describe(model):
         return restore.misfit(place, f"saved {_describe(model)}, live {_describe(live)}")
-    mutable = not isinstance(saved, (tuple, frozenset))
+    mutable = not isinstance(model, (tuple, frozenset))
     in_place = place.top or (
         mutable and _describe(live) == _describe(model) and may_fill(restore, live, place)
     )
-    items = _plan_items(restore, saved, live, place)
+    items = plan_items()
     build: Build = (lambda: live) if in_place else cache(lambda: _like(model, items()))
     if in_place:
         restore.placements.append(lambda: _refill(live, model, items()))
-    if mutable:
+    if mutable or model is not saved:
         restore.builds[id(saved)] = build
     return build
 

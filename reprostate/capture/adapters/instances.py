@@ -78,7 +78,7 @@ def _base(cls: type) -> type:
     return next(base for base in (tuple, frozenset, bytearray, *BASES) if issubclass(cls, base))
 
 
-def _may_build(walk: Walk, cls: type, place: Location) -> bool:
+def may_build(walk: Walk, cls: type, place: Location) -> bool:
     """A snapshot must not choose among all the classes that the program has imported."""
     is_expected = is_users_class(cls) or walk.setup.is_known(cls) or has_adapter(cls)
     is_data = is_dataclass(cls) or issubclass(cls, Distribution) or package_of(cls) == place.package
@@ -88,7 +88,7 @@ def _may_build(walk: Walk, cls: type, place: Location) -> bool:
 def capture_blueprint(capture: Capture, value: Any, place: Location, *, saves_itself: bool = False) -> Tagged:
     """An object that `saves_itself` may have attributes that cannot be saved: its loader sees to those."""
     cls, place = type(value), place._replace(ordinary=True, top=False)
-    if not (is_plain_class(cls) if saves_itself else _may_build(capture, cls, place)):
+    if not (is_plain_class(cls) if saves_itself else may_build(capture, cls, place)):
         raise unsupported(
             place, f"a {cls.__qualname__}, of a class that is not yours and that set-up did not use"
         )
@@ -113,7 +113,7 @@ def blank_of(restore: Restore, saved: Tagged, live: object, place: Location) -> 
     """An instance of the blueprint's class, with nothing in it. None if the class is not here."""
 
     def accepts(cls: type) -> bool:
-        return _may_build(restore, cls, place) or (is_plain_class(cls) and hasattr(cls, "load_state_dict"))
+        return may_build(restore, cls, place) or (is_plain_class(cls) and hasattr(cls, "load_state_dict"))
 
     cls = find_class(restore, saved.extra[0], live, accepts)
     return cls and _base(cls).__new__(cls)  # type: ignore[call-overload]

@@ -4,7 +4,7 @@ A snapshot names the class. It is looked for among the classes that the program 
 imported, and no constructor runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -20,7 +20,7 @@ from ..location import Location
 from ..origins import fields_of
 from ..reach import NAMESPACES
 from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
-from .classes import class_name, find_class, undefined
+from .classes import ClassName, class_name, find_class, undefined
 from .containers import capture_slots, may_fill, plan_slots
 
 
@@ -46,6 +46,23 @@ def _capture_record(capture: Capture, record: object, place: Location) -> Tree:
     return Tagged("record", value, class_name(type(record)))
 
 
+def find_record(restore: Restore, name: ClassName, saved: Collection[str], place: Location) -> Any:
+    """The class for new records with these fields. The load is refused if there is none."""
+    if (cls := find_class(restore, name, None, _is_record)) is None:
+        undefined(restore, name, place)
+    elif new := _unsaved_fields(cls, saved):
+        restore.misfit(place, f"live fields {new} were not saved", None)
+    return cls
+
+
+def _unsaved_fields(cls: type, saved: Collection[str]) -> str:
+    return (
+        ", ".join(it.name for it in fields(cls) if it.init and it.name not in saved)
+        if is_dataclass(cls)
+        else ""
+    )
+
+
 def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
     key, trees = id(saved.value), dict(saved.value)
     if isinstance(saved.value, dict) and key in restore.builds and not place.top:
@@ -61,11 +78,9 @@ def _plan_record(restore: Restore, saved: Tagged, live: Any, place: Location) ->
         if same
         else {}
     )
-    if is_dataclass(cls) and (
-        new := [it.name for it in fields(cls) if it.init and it.name not in trees | kept]
-    ):
+    if new := _unsaved_fields(cls, trees | kept):
         outcome = "keeps its set-up" if same else None
-        return restore.misfit(place, f"live fields {', '.join(new)} were not saved", outcome)
+        return restore.misfit(place, f"live fields {new} were not saved", outcome)
     in_place = place.top or (same and not is_frozen(cls) and may_fill(restore, live, place))
     values = plan_slots(restore, live, trees.items(), fields_of(live) if same else {}, place)
 
@@ -91,12 +106,19 @@ def _capture_named_tuple(capture: Capture, value: tuple[Any, ...], place: Locati
     return Tagged("namedtuple", tuple(trees), class_name(type(value)))
 
 
+def find_named_tuple(restore: Restore, name: ClassName, width: int, live: object, place: Location) -> Any:
+    """The class, or None after a misfit."""
+    if (cls := find_class(restore, name, live, _is_named_tuple)) is None:
+        undefined(restore, name, place)
+    elif len(cls._fields) != width:
+        restore.misfit(place, f"saved {width} fields, live {len(cls._fields)}", None)
+        return None
+    return cls
+
+
 def _plan_named_tuple(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
-    cls = find_class(restore, saved.extra, live, _is_named_tuple)
-    if cls is None:
-        return undefined(restore, saved.extra, place)
-    if len(cls._fields) != len(saved.value):
-        return restore.misfit(place, f"saved {len(saved.value)} fields, live {len(cls._fields)}", None)
+    if (cls := find_named_tuple(restore, saved.extra, len(saved.value), live, place)) is None:
+        return lambda: None
     slots = dict(enumerate(live)) if type(live) is cls else {}
     values = plan_slots(restore, live, enumerate(saved.value), slots, place)
     return cache(lambda: tuple.__new__(cls, values()))

@@ -160,7 +160,7 @@ def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Location) 
             restore.destinations.offer(stored, dtensor.empty_like(like, stored.shape, stored.dtype), NEW)
     elif stored.sharded and not restore.resharded and world_size() > 1:
         warn(f"{place} was a DTensor and comes back as a plain, whole tensor. Keep its full_tensor().")
-    restore.destinations.want(stored, _device(restore, stored, place))
+    restore.destinations.want(stored, device_for(restore, stored, place))
     grad = restore.plan(saved_grad, None, (place / "grad")._replace(like=like))
 
     @cache
@@ -184,7 +184,7 @@ def _trains(value: object) -> bool:
     return isinstance(value, nn.Parameter) or (isinstance(value, torch.Tensor) and value.requires_grad)
 
 
-def _device(restore: Restore, stored: Stored, place: Location) -> torch.device:
+def device_for(restore: Restore, stored: Stored, place: Location) -> torch.device:
     if place.like is not None:
         return place.like.device
     device = torch.device(stored.device)

@@ -22,6 +22,7 @@ from ...seeds import GLOBAL_GENERATORS
 from ...snapshot.tree import ATOMS
 from ..adapters.instances import items_of
 from ..adapters.optimizers import is_optimizer
+from ..origins import DEEPEST
 from ..reach import NAMESPACES, is_code, is_handle, is_out_of_reach, is_plain, is_plain_class, is_plumbing
 from ..walks import Capture, is_atom
 from . import holders
@@ -92,6 +93,8 @@ class _Surveyor:
         self.baseline.objects[node.path], self.baseline.labels[id(value)] = value, node.path
         self.baseline.classes.add(type(value))
         scope: Scope = node.via or Scope.SAVED
+        if scope is Scope.SAVED and len(node.path) > 3 * DEEPEST and len(node.keys) > DEEPEST:
+            return ()  # its adapter refuses it
         if scope is not Scope.SAVED and issubclass(type(value), Dataset):
             scope = Scope.DATA
         edges = (edge for edge in self._look_at(node, scope) if not _is_constant(edge.value))

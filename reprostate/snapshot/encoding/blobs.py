@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..tensors.dense import Dense
+from ..tensors.dense import Source
 from .wire import pack, require, unpack
 
 BlobEntry = tuple[str, str, tuple[int, ...], int, bytes]  # key, safetensors dtype, shape, size, checksum
@@ -20,7 +20,7 @@ class Blob:
     code: str
     shape: tuple[int, ...]
     nbytes: int
-    data: Dense | memoryview
+    data: Source
     checksum: bytes = b""  # until it is hashed
     sample: bytes = b""  # unequal for unequal bytes, more often than not
 

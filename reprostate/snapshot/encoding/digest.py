@@ -11,7 +11,7 @@ from ...errors import UnsupportedStateError
 from ..tensors.composite import take_apart
 from ..tensors.dense import checksum
 from ..tensors.dtypes import TORCH_NAMES, describe_numpy
-from ..tree import Shard, Tagged, Tree
+from ..tree import Shard, Stack, Tagged, Tree
 from .encode import encode_atom
 from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, NATIVE, SEQUENCES, pack
 
@@ -30,6 +30,8 @@ def _canonical(value: Tree, above: list[int]) -> Any:
         return value
     if kind is Shard:
         return _canonical(value.local, above)
+    if kind is Stack:
+        return "stack", str(value.dtype), value.shape, checksum(value)
     if isinstance(value, torch.Tensor):
         head = TORCH_NAMES[value.dtype], tuple(value.shape)
         if value.layout == torch.strided and not value.is_quantized:

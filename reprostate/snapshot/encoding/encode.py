@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from ...errors import UnsupportedStateError
+from ..tensors.allocation import row_major
 from ..tensors.composite import can_take_apart, take_apart
 from ..tensors.dense import Dense
 from ..tensors.dtypes import CODES, TORCH_NAMES, describe_numpy
-from ..tree import Shard, Tagged, Tree
+from ..tree import Shard, Stack, Tagged, Tree
 from .blobs import Blob
 from .wire import FACTORY_NAMES, MAPPINGS, MAX_DEPTH, MAX_DIMENSIONS, NATIVE, PATHS, SEQUENCES, pack
 
@@ -68,6 +69,8 @@ class Encoder:
             block = self._tensor(value.local, path)
             key = _unique(path[:-1], self._shard_keys)
             return "shard", key, tuple(value.shape), tuple(value.offset), block
+        if kind is Stack:
+            return self._stack(value, path)
         if kind is bytearray:
             return self._earlier(id(value)) or ("bytearray", bytes(value))
         try:
@@ -127,10 +130,21 @@ class Encoder:
             strides = [math.prod(array.shape[dim + 1 :]) for dim in range(array.ndim)]
         return "array", describe_numpy(dtype), array.shape, strides
 
-    def _add(self, data: Dense, path: str, shape: tuple[int, ...]) -> None:
+    def _stack(self, stack: Stack, path: str) -> Any:
+        """A reader cannot tell it from one tensor or array."""
+        if earlier := self._earlier(id(stack)):
+            return earlier
+        dtype, shape = stack.dtype, stack.shape
+        self._add(stack, path, shape)
+        if isinstance(dtype, np.dtype):
+            return "array", describe_numpy(dtype), shape, row_major(shape)
+        device = self.devices.setdefault(stack.items[0].device, len(self.devices))
+        return "tensor", TORCH_NAMES[dtype], shape, row_major(shape), device
+
+    def _add(self, data: Dense | Stack, path: str, shape: tuple[int, ...]) -> None:
         code = CODES.get(data.dtype)
         if code is None:
-            code, shape = "U8", (*shape, data.itemsize)
+            code, shape = "U8", (*shape, data.dtype.itemsize)
         key = _unique(path[:-1] or self._owner, self._keys[self._owner])
         self.blobs.append(Blob(len(self.blobs), self._owner, key, code, shape, data.nbytes, data))
 

@@ -15,11 +15,12 @@ from ..encoding.blobs import DataFile, Extent
 from ..encoding.decode import Composite, ShardBlock
 from ..encoding.wire import parsing
 from ..storage.store import is_url, storage_errors
-from ..tensors.allocation import allocate
+from ..tensors.allocation import allocate, row_major
 from ..tensors.composite import put_together
 from ..tensors.dense import CPU, Dense, checksum, fill
+from ..tensors.stacks import unstack
 from ..threads import cpu_threads, in_parallel
-from ..tree import Contents, Shard, Stored, Target, Tree
+from ..tree import Contents, Shard, Stored, Target, Tree, Unstacked
 from .catalog import Catalog, stored_in
 from .downloads import download_together
 from .held import HeldFiles, Progress
@@ -40,6 +41,13 @@ class _Copy(NamedTuple):
     shape: tuple[int, ...]
     origin: Sequence[int]
     target: Any
+
+
+class _Rows(NamedTuple):
+    """As a target: a stack is read whole, and its rows are then copied out."""
+
+    dtype: Any
+    into: Unstacked
 
 
 class Reader:
@@ -104,12 +112,18 @@ class Reader:
         results = {stored: self._plan(stored, target, copies) for stored, target in wanted.items()}
         tensors = [c.target for some in copies.values() for c in some if isinstance(c.target, torch.Tensor)]
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        devices |= {it.device for it in wanted.values() if type(it) is Unstacked and it.device.type == "cuda"}
 
         def copy(file: DataFile) -> None:
             with self.held.opened(file, keep=True) as opened:
                 read = opened.reader()
                 for extent, shape, origin, target in copies[file]:
-                    fill(target, read, extent.start, shape, origin)
+                    if isinstance(target, _Rows):
+                        block = allocate(target.dtype, shape, row_major(shape), CPU)
+                        fill(block, read, extent.start, shape, origin)
+                        unstack(block, target.into)
+                    else:
+                        fill(target, read, extent.start, shape, origin)
 
         for device in devices:  # other threads copy on other streams
             accelerator().synchronize(device)
@@ -140,6 +154,10 @@ class Reader:
         source = self.catalog.sources[stored]
         if isinstance(source, Composite):
             return [self._plan(part, CPU, copies) for part in source.parts]
+        if isinstance(target, Unstacked) and isinstance(source, Extent):
+            copy = _Copy(source, stored.shape, (0,) * len(stored.shape), _Rows(stored.dtype, target))
+            copies.setdefault(source.file, []).append(copy)
+            return target
         result: Any = target
         if isinstance(target, torch.device):
             with parsing(self.catalog.file) if 0 in stored.shape else contextlib.nullcontext():
@@ -163,6 +181,10 @@ class Reader:
 def _check_target(stored: Stored, target: Target) -> None:
     """Bytes go straight to the target's memory, so it must be what it is taken for."""
     if isinstance(target, torch.device):
+        return
+    if isinstance(target, Unstacked):
+        if not stored.dense or stored.sharded or stored.shape[:1] != (len(target.items),):
+            raise MismatchError(f"A saved {stored.shape} is no stack of {len(target.items)} items.")
         return
     local = target.local if isinstance(target, Shard) else target
     if isinstance(local, np.ndarray):

@@ -7,14 +7,17 @@ from typing import Any
 from ...errors import MismatchError, SnapshotNotFoundError
 from ...observers import observers
 from ...ranks import Team
+from ..encoding.columns import plain_rows
 from ..encoding.wire import MAPPINGS, NATIVE, SEQUENCES, parsing
 from ..files.crypto import Secret
 from ..files.manifest import Manifest
+from ..storage.names import MANIFEST
 from ..storage.store import PathLike, storage_errors
 from ..tensors.dense import CPU
-from ..tree import Stored, Tagged, Tree
+from ..tree import COLUMNS, Stored, Tagged, Tree
 from .catalog import stored_in
 from .opening import open_reader
+from .reader import Reader
 
 
 class Snapshot:
@@ -90,9 +93,14 @@ class Snapshot:
             return self._reader.header[name]
 
     def _plain(self, tree: Tree) -> Any:
-        leaves = self._reader.read(dict.fromkeys(stored_in([tree], extras=False), CPU))
-        with parsing(self._reader.catalog.file):
-            return _plain(tree, leaves, {})
+        return read_plain(self._reader, tree)
+
+
+def read_plain(reader: Reader, tree: Tree) -> Any:
+    """The values of one of the reader's trees, as `Snapshot.read` gives them."""
+    leaves = reader.read(dict.fromkeys(stored_in([tree], extras=False), CPU))
+    with parsing(f"{reader.path}/{MANIFEST}"):
+        return _plain(tree, leaves, {})
 
 
 def _plain(value: Tree, leaves: dict[Stored, Any], done: dict[int, Any]) -> Any:
@@ -102,6 +110,10 @@ def _plain(value: Tree, leaves: dict[Stored, Any], done: dict[int, Any]) -> Any:
         return value
     if kind is Stored:
         return leaves[value]
+    if kind is Tagged and value.kind == COLUMNS:
+        if id(value.value) not in done:
+            done[id(value.value)] = plain_rows(_plain(value.value, leaves, done))
+        return done[id(value.value)]
     if kind is Tagged:
         return _plain(value.value, leaves, done)
     if kind is tuple or kind is frozenset:

@@ -13,7 +13,10 @@ import numpy as np
 import torch
 import xxhash
 
+from ..tree import Stack
+
 Dense = torch.Tensor | np.ndarray[Any, Any]
+Source = Dense | Stack | memoryview  # what has bytes to write
 Box = tuple[slice, ...]
 ReadInto = Callable[[memoryview, int], None]  # fills the view with the bytes at an offset
 
@@ -32,10 +35,12 @@ _WRITABLE = 0x200
 _other_devices = threading.Lock()  # only the CPU and CUDA are relied on to take copies from several threads
 
 
-def flat(data: Dense | memoryview) -> memoryview | None:
+def flat(data: Source) -> memoryview | None:
     """The memory of `data`, if its bytes lie there in order. Valid only while `data` is alive."""
     if isinstance(data, memoryview):
         return data
+    if isinstance(data, Stack):
+        return None
     if not (nbytes := data.nbytes):
         return memoryview(bytearray())
     if isinstance(data, np.ndarray):
@@ -104,8 +109,14 @@ def slabs(shape: Sequence[int], itemsize: int) -> Iterator[Box]:
             yield (*(slice(index, index + 1) for index in outer), rows, *whole[dim:])
 
 
-def pieces(data: Dense | memoryview) -> Iterator[memoryview]:
+def pieces(data: Source) -> Iterator[memoryview]:
     """The bytes of `data`. A piece is valid until the next is asked for."""
+    if isinstance(data, Stack):
+        data = (
+            np.array(data.items, data.dtype, order="C")
+            if isinstance(data.dtype, np.dtype)
+            else torch.stack(data.items)
+        )
     if (view := flat(data)) is not None:
         yield view
         return
@@ -117,7 +128,7 @@ def pieces(data: Dense | memoryview) -> Iterator[memoryview]:
         yield buffer[: part.nbytes]
 
 
-def checksum(data: Dense | memoryview) -> bytes:
+def checksum(data: Source) -> bytes:
     if data.nbytes < SMALL and (view := flat(data)) is not None:
         return xxhash.xxh3_128_digest(view)
     hasher = xxhash.xxh3_128()
@@ -126,8 +137,10 @@ def checksum(data: Dense | memoryview) -> bytes:
     return hasher.digest()
 
 
-def sample(data: Dense) -> bytes:
+def sample(data: Dense | Stack) -> bytes:
     """A checksum of a few evenly spread parts of `data`. If it has changed, so has `data`."""
+    if isinstance(data, Stack):
+        return checksum(Stack(data.items[:: len(data.items) // 2 or 1]))
     if (view := flat(data)) is not None:
         return xxhash.xxh3_128_digest(view[:: -(len(view) // _SAMPLES | 1)].tobytes())
     box, wanted = [], _SAMPLES

@@ -8,8 +8,9 @@ import torch
 
 from ...accelerator import accelerator
 from ..encoding.blobs import Blob
-from ..tensors.dense import SLAB, SMALL, assign, flat, move, shaped
+from ..tensors.dense import SLAB, SMALL, assign, flat, move, pieces, shaped
 from ..threads import cpu_threads, in_parallel
+from ..tree import Stack
 
 _ALIGNMENT = 64
 
@@ -32,7 +33,12 @@ class Staging:
         ]
         large = []
         for blob, copy in zip(blobs, copies, strict=True):
-            if (source := flat(blob.data)) is None:
+            if isinstance(blob.data, Stack):
+                start = 0
+                for piece in pieces(blob.data):
+                    move(copy[start : start + len(piece)], piece)
+                    start += len(piece)
+            elif (source := flat(blob.data)) is None:
                 assert not isinstance(blob.data, memoryview)
                 cuda = getattr(blob.data, "is_cuda", False)
                 assign(shaped(copy, blob.data, blob.data.shape), blob.data, non_blocking=cuda)

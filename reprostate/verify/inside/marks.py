@@ -18,7 +18,7 @@ from ...internals.dtensor import local
 from ...internals.progress import SCHEDULER_BOOKKEEPING
 from ...introspect import Edge, Node, fingerprint, walk
 from ...seeds import get_state
-from ...snapshot import Shard, Tagged, digest
+from ...snapshot import COLUMNS, Shard, Tagged, digest, plain_rows
 from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of, place_of
 
 
@@ -77,6 +77,8 @@ class Marker:
             return len(value), self._sample(value), depth
         if isinstance(value, CODE):
             return getattr(value, "__qualname__", value.__name__), (), 0
+        if isinstance(value, Tagged) and value.kind == COLUMNS:  # which may lie otherwise for equal rows
+            return None, [plain_rows(value.value)], depth
         if isinstance(value, (Tagged, Shard)):
             return None, vars(value).values(), depth
         if type(value).__module__ in ("datetime", "decimal", "fractions", "uuid"):

@@ -10,7 +10,7 @@ from torch import nn
 from ...capture import FOREIGN, SAMPLER, has_state_dict
 from ...engine import Engine
 from ...internals.modules import buffers_of, parameters_of, submodules
-from ...snapshot import Tagged
+from ...snapshot import COLUMNS, Tagged, plain_rows
 from ..protocol import INFO
 from .kinds import held_by, kind_of
 from .marks import Marker
@@ -100,7 +100,7 @@ def _extra_state(name: str, module: nn.Module, tree: Tagged) -> Iterator[tuple[s
 def _parts(key: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
     """Small dicts and records are taken apart, so that one timer does not hide the values beside it."""
     while isinstance(value, Tagged):
-        value = value.value
+        value = plain_rows(value.value) if value.kind == COLUMNS else value.value
     named = value if isinstance(value, dict) else None
     if named is None and not kind_of(value) and "\t" not in key:
         named = held_by(value) or None

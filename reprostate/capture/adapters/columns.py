@@ -1,0 +1,224 @@
+"""Long lists, tuples and deques, such as a replay buffer, as columns. They come back as any container does.
+
+The walks never see the rows' members, and so cannot know that one is also held elsewhere. Once all else is
+captured, `finish_columns` finds such members. Each is captured again in the usual way, and a load takes
+that one *instead*. Members that set-up made are filled in place, as the items of a short container are.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain, count, repeat
+from operator import setitem
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...introspect import attributes
+from ...snapshot import Unpacker, sequence_of
+from ...snapshot.tree import COLUMNS, Stored, Tagged, Tree, Unstacked
+from ..destinations import ARRAYS, fits, view_of
+from ..location import Location
+from ..packing import IrregularError, Packed, has_slots, is_worth_packing
+from ..walks import Build, Capture, Restore, is_atom, is_kind
+from . import containers
+from .classes import class_name, find_class, undefined
+from .containers import capture_slots, plan_slots, plan_whole
+from .instances import may_build
+from .records import find_named_tuple, find_record, is_frozen
+from .tensors import device_for
+
+
+class _Open(NamedTuple):
+    """Columns whose members may yet turn up elsewhere."""
+
+    packed: Packed
+    instead: dict[int, Tree]
+    place: Location
+
+
+def _capture(capture: Capture, value: Any, place: Location) -> Tree:
+    packed = _packed(capture, value, place) if capture.packs and not place.internal else None
+    if packed is None:
+        return containers.CONTAINER.capture(capture, value, place)
+    columns = {
+        "type": type(value).__name__,
+        "maxlen": getattr(value, "maxlen", None),
+        "length": len(value),
+        "members": len(packed.members),
+        "rows": packed.rows,
+        "stacks": packed.stacks,
+        "classes": [
+            ("frozen" if is_frozen(cls) else kind, class_name(cls), fields)
+            for kind, cls, fields in packed.classes
+        ],
+        "constants": [capture.tree(it, place) for it in packed.constants],
+    }
+    if not packed.members:
+        return Tagged(COLUMNS, columns, {"kept": {}, "instead": {}, "origin": None})
+    rows, held = list(value), capture.origins.of(value)
+    kept = {
+        at: row
+        for at, row in enumerate(rows[: 1 + max(held, default=-1)])
+        if at in held and held[at].is_(row)
+    }  # type: ignore[type-var,operator]
+    kept = dict(zip(kept, capture_slots(capture, value, kept.items(), place), strict=True))
+    numbers = dict(zip(map(id, packed.members), count()))
+    origin, labelled = capture.origins.among(packed.members, numbers)
+    if place.ordinary or any(kind == "plain" for kind, *_ in packed.classes):
+        labelled.update(filter(capture.setup.label, numbers))
+    opened = _Open(packed, {}, place)
+    _capture_instead(capture, opened, sorted(map(numbers.__getitem__, labelled)))
+    capture.columns.append(opened)
+    return Tagged(COLUMNS, columns, {"kept": kept, "instead": opened.instead, "origin": origin})
+
+
+def _packed(capture: Capture, value: Any, place: Location) -> Packed | None:
+    def kind_of(it: object) -> str | None:
+        kind = "atom" if is_atom(it) else getattr(capture.adapter_for(it), "kind", None)
+        return None if kind == "plain" and not may_build(capture, type(it), place) else kind
+
+    with suppress(IrregularError):
+        if is_worth_packing(value):
+            packed = Packed(value, kind_of)
+            return packed if all(capture.number(it) is it for it in packed.wide) else None
+    return None
+
+
+def finish_columns(capture: Capture) -> None:
+    """Capture in the usual way each member that something outside its columns holds too."""
+    found = True
+    while found and capture.columns:  # such a member may lead to more
+        keys = (
+            Counter(chain.from_iterable(_keys(it.packed) for it in capture.columns))
+            if capture.columns[1:]
+            else {}
+        )
+        twice = {key for key, times in keys.items() if times > 1}
+        found = False
+        for opened in list(capture.columns):
+            found |= _capture_instead(capture, opened, _shared(capture, opened.packed, twice))
+
+
+def _keys(packed: Packed) -> Iterable[int]:
+    return set().union(*packed.numbers.values())
+
+
+def _shared(capture: Capture, packed: Packed, twice: set[Any]) -> list[int]:
+    addresses = {view[0] for view in capture.captured}
+    shared = []
+    for form, numbers in packed.numbers.items():
+        shared += map(numbers.__getitem__, numbers.keys() & twice)
+        shared += map(numbers.__getitem__, numbers.keys() & capture.met)
+        if form:
+            near = map(numbers.__getitem__, numbers.keys() & addresses)
+            shared += (number for number in near if view_of(packed.members[number]) in capture.captured)
+    return sorted(shared)
+
+
+def _capture_instead(capture: Capture, opened: _Open, numbers: Iterable[int]) -> bool:
+    packed, instead, place = opened
+    new = {number: packed.members[number] for number in numbers if number not in instead}
+    instead.update(zip(new, capture_slots(capture, None, new.items(), place / "members"), strict=True))
+    return bool(new)
+
+
+def _plan(restore: Restore, saved: Any, live: Any, place: Location) -> Build:
+    if not is_kind(saved, COLUMNS):
+        return containers.CONTAINER.plan(restore, saved, live, place)
+    columns = saved.value
+    return plan_whole(
+        restore, columns, sequence_of(columns), live, place, partial(_plan_rows, restore, saved, live, place)
+    )
+
+
+def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
+    columns, extra = saved.value, saved.extra
+    fresh = place._replace(top=False, reuse=False)
+    slots = dict(enumerate(live)) if extra["kept"] and isinstance(live, list | tuple | deque) else {}
+    kept = plan_slots(restore, live, extra["kept"].items(), slots, place)
+    instead = plan_slots(restore, None, extra["instead"].items(), {}, place / "members")
+    spec, constants = (restore.plan(columns[key], None, fresh) for key in ("rows", "constants"))
+    makers = [_maker(restore, *it, place) for it in columns["classes"]]
+
+    originals: dict[int, Any] = {}  # the members that set-up made, by their numbers now
+    if extra["origin"] and place.reuse:
+        label, pairs = extra["origin"]
+        then, now = np.frombuffer(pairs, "<i4").reshape(2, -1).tolist()
+        found = zip(now, restore.origins.members(label, then, live), strict=True)
+        originals = {number: it for number, it in found if it is not None and number not in extra["instead"]}
+    targets = [_plan_stack(restore, *it, originals, place) for it in columns["stacks"]]
+
+    @cache
+    def build() -> list[Any]:
+        members: list[Any] = [None] * columns["members"]
+        for (first, *_), target in zip(columns["stacks"], targets, strict=True):
+            members[first : first + len(target.items)] = target.items
+        others = dict(zip(extra["instead"], instead(), strict=True))
+
+        def settle(numbers: range) -> None:
+            for number in filter(originals.__contains__, numbers) if originals else ():
+                members[number] = _refilled(originals[number], members[number])
+            for number in filter(others.__contains__, numbers) if others else ():
+                members[number] = others[number]
+
+        for number, other in others.items():
+            members[number] = other
+        rows = Unpacker(members, makers, constants(), settle).rows(spec(), columns["length"])
+        for index, row in zip(extra["kept"], kept(), strict=True):
+            rows[index] = row
+        return rows
+
+    return build
+
+
+def _plan_stack(
+    restore: Restore, first: int, strides: Any, block: Stored, originals: dict[int, Any], place: Location
+) -> Unstacked:
+    items: list[Any] = [None] * block.shape[0]
+    if originals:
+        row = replace(block, shape=block.shape[1:], strides=strides)
+        live = (originals.pop(number, None) for number in range(first, first + len(items)))
+        items = [it if fits(row, it) and not getattr(it, "requires_grad", False) else None for it in live]
+    target = Unstacked(items, strides, device_for(restore, block, place))
+    restore.destinations.want(block, target)
+    return target
+
+
+def _refilled(original: Any, new: Any) -> Any:
+    if type(original) is not type(new) or isinstance(new, ARRAYS):
+        return new
+    if isinstance(new, list | dict):
+        original.clear()
+        (original.update if isinstance(new, dict) else original.extend)(new)
+    else:
+        getattr(original, "__dict__", {}).clear()
+        for name, value in attributes(new).items():
+            object.__setattr__(original, name, value)
+    return original
+
+
+def _maker(restore: Restore, kind: str, name: Any, fields: Any, place: Location) -> Any:
+    if kind == "namedtuple":
+        cls = find_named_tuple(restore, name, fields, None, place)
+        return lambda length, keys, tuples: list(map(tuple.__new__, repeat(cls), tuples))
+    if kind != "plain":
+        return partial(_records, find_record(restore, name, fields, place))
+    cls = find_class(restore, name, None, lambda it: may_build(restore, it, place))
+    return partial(_records, cls) if cls else undefined(restore, name, place)
+
+
+def _records(cls: Any, length: int, keys: Sequence[str], columns: Sequence[list[Any]]) -> list[Any]:
+    """No constructor runs, and no property."""
+    base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
+    records = list(map(base.__new__, repeat(cls, length)))
+    put, into = (object.__setattr__, records) if has_slots(cls) else (setitem, list(map(vars, records)))
+    for key, values in zip(keys, columns, strict=True):
+        deque(map(put, into, repeat(key), values), 0)
+    return records
+
+
+CONTAINER = replace(containers.CONTAINER, capture=_capture, plan=_plan)

@@ -1,17 +1,20 @@
-"""Snapshots of format 1, as first written. Every release must read them: never write them anew.
+"""Snapshots of each format, as first written. Every release must read them: never write them anew.
 
 For a later format, run `python -m tests.snapshot.test_format` and commit the new folder beside the old.
 """
 
 import shutil
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+import reprostate as rs
 from reprostate.errors import CorruptSnapshotError, SnapshotNotFoundError, WrongKeyError
 from reprostate.snapshot import (
     Contents,
@@ -81,6 +84,19 @@ def values():
     ]
 
 
+Step = namedtuple("Step", "obs next_obs rest")
+
+
+def buffer():
+    """Rows with a column of each kind, and one array that `info` holds too."""
+    seen = [np.array([at], "f2") for at in range(1025)]
+    kinds = [
+        *(None, 0.5, True, 2**70, np.float32(2), torch.ones(2, 3).t(), (), (1,)),
+        *([2], {"a": 1}, SimpleNamespace(b=2), Fraction(1, 3)),
+    ]
+    return deque((Step(*seen[at : at + 2], kinds[at % 12]) for at in range(1024)), 2000), seen[-1]
+
+
 def write_fixtures(folder):
     def on_each_rank():
         rank = dist.get_rank()
@@ -93,6 +109,13 @@ def write_fixtures(folder):
     for name, key in (("good", None), ("encrypted", PASSPHRASE)):
         model = Tagged("module", dense(), {"grad": grid() + 1})
         dump(folder / name, key=key, model=model, composites=composites(), values=values())
+    with rs.State(7) as state:
+        rows = state.register("rows", deque(maxlen=2000))
+        with state.step():
+            made, state.info["obs"] = buffer()
+            rows += made
+        contents = state._engine.registry.capture({"seed": 7, "steps_done": 1}, None)
+    Writer().write(folder / "columns", contents)
     small = dump(folder / "flipped-bit", model=grid())
     for name, _, _ in DAMAGED[1:]:
         shutil.copytree(small, folder / name)
@@ -117,7 +140,7 @@ DAMAGED = [
 ]
 
 
-@pytest.fixture(params=[1])
+@pytest.fixture(params=[1, 2])
 def folder(request):
     return FIXTURES / f"format-{request.param}"
 
@@ -153,6 +176,15 @@ def test_a_damaged_snapshot_gives_its_error(folder, name, error, message):
     assert is_snapshot(folder / name) == (error is CorruptSnapshotError)
     with pytest.raises(error, match=message):
         Snapshot(folder / name).check()
+
+
+def test_columns_give_their_rows():
+    def plain(row):
+        rest = vars(row.rest) if isinstance(row.rest, SimpleNamespace) else row.rest
+        return row.obs, row.next_obs, str(rest) if isinstance(rest, Fraction) else rest
+
+    rows = Snapshot(FIXTURES / "format-2/columns").read("rows")
+    assert bits(rows) == bits(deque(map(plain, buffer()[0]), 2000)) and rows[0][1] is rows[1][0]
 
 
 def test_a_reader_tells_the_format_that_it_read(folder, tmp_path):

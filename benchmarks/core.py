@@ -46,7 +46,7 @@ def import_cost(statement, cache):
     command = [sys.executable, "-c", IMPORT.format(statement)]
     runs = [map(float, subprocess.check_output(command, env=environment).split()) for _ in range(6)]
     total, collecting = map(statistics.median, zip(*runs[1:], strict=True))
-    report_cost(f"`{statement}`, after torch", total, 0.1)
+    report_cost(f"`{statement}`, after torch", total, 0.06 if statement.endswith("State") else 0.1)
     print(f"  of which a full garbage collection {duration(collecting)}")
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
-from timing import duration, in_turns, report, seconds
+from timing import duration, in_turns, report, seconds, sync, synced
 
 import reprostate as rs
 
@@ -76,19 +76,6 @@ class Bench:
             return seconds(lambda: write(path))
 
         return contender
-
-
-def sync(path):
-    fd = os.open(path, os.O_RDONLY)
-    os.fsync(fd)
-    os.close(fd)
-
-
-def synced(path, save):
-    path.mkdir()
-    save(path / "file")
-    sync(path / "file")
-    sync(path)
 
 
 def dcp_writer(path):

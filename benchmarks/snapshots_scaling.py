@@ -6,30 +6,17 @@ The machine needs memory and disk for the largest state, 8 GB by default.
 """
 
 import argparse
-import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import torch
-from timing import duration, in_turns, seconds
+from timing import duration, in_turns, peak, seconds
 
 import reprostate as rs
 
 MB = 10**6
 TENSOR = 4 * MB  # float32 elements
-
-
-def status(field):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def peak(work):
-    """How far resident memory rises during `work`."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def memory(path):
@@ -85,8 +72,6 @@ def main():
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         path = Path(folder) / "ckpt"
         memory(path)
-        small = [torch.randn(256) for _ in range(30_000)]
-        growth("Many small tensors", "{:,} take".format, small, (3000, 30_000), path, args.rounds)
         large = [torch.full((TENSOR,), float(n)) for n in range(round(args.gigabytes * 1000 / 16))]
         counts = len(large) // 8, len(large)
         growth("Large states", lambda n: f"{n * 0.016:.1f} GB take", large, counts, path, args.rounds)

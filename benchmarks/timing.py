@@ -1,13 +1,41 @@
 """What all benchmarks share: contenders take turns in one run, and their medians are compared."""
 
+import os
+import re
 import statistics
 import time
+from pathlib import Path
 
 
 def seconds(work):
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def sync(path):
+    fd = os.open(path, os.O_RDONLY)
+    os.fsync(fd)
+    os.close(fd)
+
+
+def synced(path, save):
+    path.mkdir()
+    save(path / "file")
+    sync(path / "file")
+    sync(path)
+
+
+def status(field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def peak(work):
+    """How far resident memory rises during `work`."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
 
 
 def in_turns(contenders, rounds=5):

@@ -15,8 +15,9 @@ from ... import live
 from ...capture import is_atom
 from ...engine import Engine
 from ...internals.progress import iterates_over
+from ...introspect import place_of
 from ..protocol import ALIAS, IN_A_LOOP, STREAMS, Variable
-from .kinds import CODE, SEQUENCES, held_by, kind_of, place_of, saves_itself
+from .kinds import CODE, SEQUENCES, held_by, kind_of, saves_itself
 from .marks import Marker
 from .reach import Reached, RegisteredAs, is_data, is_record, reach
 

@@ -2,12 +2,10 @@
 
 import logging
 import random
-import warnings
 from collections import deque
-from collections.abc import Iterator
 from functools import cache
 from io import IOBase
-from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...data import DataLoader
 from ...ema import EMA
-from ...internals.progress import batches_given
 from ...introspect import attributes, is_ours, is_users_class
 from ...seeds import GENERATORS
 
@@ -60,20 +57,6 @@ def is_machinery(value: object) -> bool:
     code = getattr(getattr(type(value), "__init__", None), "__code__", None)
     ours = type(value).__module__.partition(".")[0] == "reprostate" or (code and is_ours(code.co_filename))
     return bool(ours) and not is_users_class(type(value))
-
-
-def place_of(value: Any) -> object:
-    """How far an iterator or an open file has come, or None for any other value."""
-    if isinstance(value, GeneratorType):
-        return value.gi_frame.f_lasti if value.gi_frame else -1
-    if isinstance(value, IOBase):
-        raw = getattr(value, "buffer", value)  # text that is being iterated over refuses to tell
-        return raw.tell() if not raw.closed and raw.readable() and raw.seekable() else None
-    if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            return value.__reduce__()[1:]
-    return batches_given(value)
 
 
 def saves_itself(value: object) -> bool:

@@ -16,10 +16,10 @@ from ...capture import is_atom, is_optimizer
 from ...ema import EMA
 from ...internals.dtensor import local
 from ...internals.progress import SCHEDULER_BOOKKEEPING
-from ...introspect import Edge, Node, fingerprint, walk
+from ...introspect import Edge, Node, fingerprint, place_of, walk
 from ...seeds import get_state
 from ...snapshot import COLUMNS, Shard, Tagged, digest, plain_rows
-from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of, place_of
+from .kinds import CODE, SEQUENCES, held_by, is_machinery, kind_of
 
 
 class Marker:
@@ -47,6 +47,7 @@ class Marker:
                 if kind_of(node.value) not in (None, "stock loader") and not _holds_objects(node.value):
                     into, depth = bits, 0
                 itself, held, depth = self._open(node.value, depth)
+                held = list(map(_unwrapped, held))
                 edges = [Edge("", None, part, (into, depth)) for part in held if not _is_leaf(part)]
                 into += [itself, *(_leaf(part) if _is_leaf(part) else ... for part in held)]
             except Exception:  # whatever cannot be read looks the same in every run
@@ -124,6 +125,11 @@ class Marker:
         if not self._limit or len(items) <= 2 * self._limit:
             return list(items)
         return [*islice(items, self._limit), *islice(reversed(items), self._limit)]
+
+
+def _unwrapped(value: object) -> object:
+    """Whether training made an object is no part of its state: after a restart, set-up may have."""
+    return value.value if type(value) is Tagged and value.kind == "built" else value
 
 
 def _by_name(values: dict[str, Any], but: Iterable[str] = ()) -> dict[str, Any]:

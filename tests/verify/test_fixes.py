@@ -122,11 +122,35 @@ CASES = {
         fixes.IN_PLACE,
         {"seen = [*seen, 1]": "seen.append(1)"},
     ),
+    "a plain object": Case(
+        loop("weight += meter.add()", METER + "meter = Meter()"),
+        "meter.total",
+        'state.register("meter", meter), before the load',
+        {"= Meter()": "= state.register('meter', Meter())"},
+    ),
+    "a library's object": Case(
+        loop("weight += sobol.draw(1)[0]", "sobol = torch.quasirandom.SobolEngine(4)"),
+        "sobol.",
+        'state.register("sobol", sobol), before the load',
+        {"SobolEngine(4)": "SobolEngine(4)\nstate.register('sobol', sobol)"},
+    ),
     "a state_dict that forgets": Case(
         loop("weight += meter.add()", METER + SAVING),
         "meter.total",
         "save it in that object's state_dict, and restore it in load_state_dict",
         {'"calls": self.calls': '"total": self.total', 'calls = saved["calls"]': 'total = saved["total"]'},
+    ),
+    "an attribute that is skipped": Case(
+        loop("weight += meter.add()", METER + "meter = state.register('meter', Meter(), skip=['total'])"),
+        "meter.total",
+        "take it out of skip=",
+        {", skip=['total']": ""},
+    ),
+    "an attribute that is reset": Case(
+        loop("weight += meter.add()", METER + "meter = state.register('meter', Meter())", "meter.total = 0"),
+        "meter.total",
+        fixes.BEFORE_THE_LOAD,
+        {f"{LOAD}\nmeter.total = 0".replace("\n\n", "\n"): f"meter.total = 0\n{LOAD}"},
     ),
     "info that is set after the dump": Case(
         loop("weight += state.info['n']", "state.info['n'] = 0") + "    state.info['n'] += 1\n",

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import live, ranks
 from .errors import UsageError
@@ -109,7 +110,7 @@ def _with_group(group: tuple[int, ...]) -> Layout:
 def _ranks_of(data_parallel: Any) -> tuple[int, ...]:
     if isinstance(data_parallel, dist.ProcessGroup):
         return tuple(dist.get_process_group_ranks(data_parallel))
-    if isinstance(data_parallel, dist.DeviceMesh) and data_parallel.get_coordinate() is not None:
+    if isinstance(data_parallel, DeviceMesh) and data_parallel.get_coordinate() is not None:
         return tuple(data_parallel.mesh.flatten().tolist())
     raise UsageError(
         'data_parallel is a process group, or the part of a device mesh such as mesh["dp"], that holds this '

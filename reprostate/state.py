@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import live, ranks
 from .accelerator import accelerator
@@ -67,7 +68,7 @@ class State(live.Facade):
         deterministic: Deterministic = True,
         pin_reduction: bool = True,
         replicas: int | None = None,
-        data_parallel: "dist.ProcessGroup | dist.DeviceMesh | None" = None,
+        data_parallel: "dist.ProcessGroup | DeviceMesh | None" = None,
     ) -> "State":
         options = steps_per_interval, device, deterministic, pin_reduction, replicas, data_parallel
         if seed is None and (live.engine() is None or options == (None, None, True, True, None, None)):

@@ -15,7 +15,7 @@ from .order import PairwiseSum
 
 def average(exchange: Exchange, replicas: int, values: Iterable[Any]) -> Any:
     """In float64 on the host, so that a pass may give a number where another gives a tensor. Collective."""
-    own = list(values) if isinstance(values, Iterable) and getattr(values, "ndim", 1) else []
+    own = list(values) if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0 else []
     fits = len(own) == len(exchange.share) and all(map(_is_real, own))
     terms = exchange.in_order([_pack(value) for value in own] if fits else [None])
     if None in terms or len({tuple(shape) for _, _, shape, _ in terms}) > 1:

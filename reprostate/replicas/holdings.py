@@ -38,7 +38,7 @@ _TORCHS = frozenset(vars(nn.Module()))
 _ENTERED = (torch.optim.Optimizer, LRScheduler, EMA, SimpleNamespace, Namespace)
 # A scaler starts in the first pass, alike on every rank. A loader is watched by its place.
 _CLOSED = (torch.Tensor, np.ndarray, torch.GradScaler, DataLoader, Dataset, type, *GENERATORS)
-_is_users_class = cache(is_users_class)
+_is_users_class: Callable[[type], bool] = cache(is_users_class)
 
 
 class Holdings:

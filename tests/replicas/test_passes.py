@@ -1,6 +1,9 @@
 import copy
+import hashlib
+import random
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,6 +44,18 @@ def test_the_order_of_the_sum_is_the_stored_one_on_any_number_of_ranks():
     assert written_sum(7, 1) == ["(((0+1)+(2+3))+((4+5)+6))"]
     for replicas in range(1, 25):
         assert all(written_sum(replicas, it) == written_sum(replicas, 1) for it in range(2, replicas + 1))
+
+
+def test_a_pass_is_seeded_by_the_stored_rule():
+    state = rs.State(7, replicas=2)
+    with state.step():
+        pass
+    with state.step():
+        seen = [[random.getstate()[1][:624] for _ in state.accumulate([1, 2])] for _ in range(2)]
+    for call, replica in np.ndindex(2, 2):
+        password = f"Seed: 7 Step: 1 Call: {call} Replica: {replica}".encode()
+        words = np.frombuffer(hashlib.pbkdf2_hmac("sha256", password, b"random", 1, 4 * 624), "<u4")
+        assert list(seen[call][replica]) == words.tolist()
 
 
 def test_training_agrees_with_plain_accumulation_within_rounding():

@@ -33,9 +33,12 @@ class State(live.Facade):
     There is one at a time. One that has trained gives way when the very call that created it is made again,
     as in the next job of a sweep.
 
-    ```py
+    ```python
+    import torch
+    import reprostate as rs
+
     state = rs.State(seed=7)
-    model = state.register("model", Net())
+    model = state.register("model", torch.nn.Linear(4, 2))
     if rs.is_snapshot("ckpt"):
         state.load("ckpt")  # the last line of set-up
     ```

@@ -1,13 +1,17 @@
+import ast
+import inspect
 import os
 import re
 import subprocess
 import sys
+import textwrap
 import types
 from pathlib import Path
 
 import pytest
 
 import reprostate as rs
+from reprostate import integrations
 from tests.processes import in_child
 from tests.verify.scripts import in_forks
 
@@ -19,6 +23,30 @@ BLOCKS = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 _, RESUMABLE, WITH_A_RUN = BLOCKS["docs/index.md"]
+
+
+def public_files():
+    """Those that define a public name or one of its bases, and all of the public subpackages."""
+    package = Path(rs.__file__).parent
+    public = [getattr(module, name) for module in (rs, integrations) for name in module.__all__]
+    homes = {base.__module__ for it in public for base in getattr(it, "__mro__", [it])}
+    files = {Path(inspect.getfile(sys.modules[home])) for home in homes if home.startswith("reprostate.")}
+    subpackages = [*package.glob("testing/**/*.py"), *package.glob("integrations/**/*.py")]
+    return sorted({package / "__init__.py", *files, *subpackages})
+
+
+def examples_in(file):
+    """(owner, language, code) for each fenced block of a docstring. A `>>>` session counts as `pycon`."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            owner, text = getattr(node, "name", file.stem), ast.get_docstring(node) or ""
+            for _, language, code in re.findall(r"^ *(```+|~~~+)(.*?)\n(.*?)^ *\1", text, re.M | re.S):
+                yield owner, language, textwrap.dedent(code)
+            if ">>>" in text:
+                yield owner, "pycon", text
+
+
+EXAMPLES = [example for file in public_files() for example in examples_in(file)]
 
 
 def run(title, blocks, folder):
@@ -35,6 +63,16 @@ def run(title, blocks, folder):
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
 def test_a_pages_code_runs(tmp_path, page):
     in_child(run, page, BLOCKS[page], tmp_path)
+
+
+@pytest.mark.parametrize(("owner", "language", "code"), EXAMPLES, ids=[owner for owner, *_ in EXAMPLES])
+def test_a_docstrings_example_runs(tmp_path, owner, language, code):
+    assert language == "python", f"Make the example of {owner} self-contained, and fence it as python."
+    in_child(run, owner, [code], tmp_path)
+
+
+def test_the_examples_of_the_public_api_are_found():
+    assert {"State", "Run", "Trainable", "register_adapter"} <= {owner for owner, *_ in EXAMPLES}
 
 
 def test_the_readmes_example_prints_the_same_when_it_resumes(tmp_path, capfd):

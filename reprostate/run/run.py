@@ -25,11 +25,14 @@ class Run:
 
     Enter it after set-up, when everything is registered: it loads the newest whole snapshot.
 
-    ```py
-    with rs.Run("runs/digits", config=args, every_steps=500, keep=rs.KeepLast(3)) as run:
-        for x, y in run.iterate(train, steps=10_000):
-            ...
-            run.log(loss=loss)
+    ```python
+    import torch
+    import reprostate as rs
+
+    train = rs.State(seed=7).register("train", rs.DataLoader(torch.randn(64, 4), 8, shuffle=True))
+    with rs.Run("runs/first", config={"lr": 0.1}, every_steps=10, keep=rs.KeepLast(3)) as run:
+        for x in run.iterate(train, steps=30):
+            run.log(mean=x.mean())
     ```
 
     SIGTERM, SIGUSR1, SIGHUP, SIGQUIT and a first Ctrl-C let the step finish, dump, and raise `SystemExit`

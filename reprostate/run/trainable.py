@@ -18,9 +18,13 @@ from ..state import State
 class Trainable:
     """Registers a module as `name`, and its parts as `name.optimizer`, `name.scheduler` and `name.ema`.
 
-    ```py
-    critic = rs.Trainable("critic", Critic(), partial(torch.optim.Adam, lr=1e-4), ema=0.999)
-    critic.step(loss_of(critic(x)))
+    ```python
+    import torch
+    import reprostate as rs
+
+    rs.State(seed=7)
+    critic = rs.Trainable("critic", torch.nn.Linear(4, 1), torch.optim.Adam, ema=0.999)
+    critic.step(critic(torch.randn(8, 4)).mean())
     ```
 
     Args:

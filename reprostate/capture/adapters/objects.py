@@ -26,8 +26,12 @@ def register_adapter(cls: type[T], get: Callable[[T], Any], set: Callable[[T, An
     will. `set(obj, state)` puts it back into the live object. An adapter takes precedence over
     `state_dict` and over any earlier adapter for the class.
 
-    ```py
-    rs.register_adapter(Simulator, get=lambda sim: sim.grid, set=lambda sim, grid: sim.reset(grid))
+    ```python
+    import ctypes
+    import reprostate as rs
+
+    rs.register_adapter(ctypes.c_long, lambda it: it.value, lambda it, saved: setattr(it, "value", saved))
+    rs.State(seed=7).register("counter", ctypes.c_long(0))
     ```
     """
     if not (isinstance(cls, type) and callable(get) and callable(set)):
@@ -123,13 +127,9 @@ def _methods(obj: object) -> list[Callable[..., Any]]:
 
 def own_methods(obj: Any) -> Sequence[Callable[..., Any]]:
     """The two by which it gives and takes its state, or none."""
-    return (
-        _methods(obj)
-        if FOREIGN.accepts(obj)
-        else (obj.state_dict, obj.load_state_dict)
-        if has_state_dict(obj)
-        else ()
-    )
+    if FOREIGN.accepts(obj):
+        return _methods(obj)
+    return (obj.state_dict, obj.load_state_dict) if has_state_dict(obj) else ()
 
 
 def _capture_foreign(capture: Capture, obj: object, place: Location) -> Tree:

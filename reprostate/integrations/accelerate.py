@@ -43,7 +43,7 @@ def attach(accelerator: Accelerator) -> Accelerator:
         roster = Roster(require_engine("before the model is built"))
         require_supported(accelerator, roster.engine)
         # accelerate has no hook in `prepare`, and none after a save or a load.
-        accelerator.__class__ = _attached(type(accelerator))
+        accelerator.__class__ = _attached(accelerator.__class__)
         leave_alone(Accelerator)
         accelerator.exact = _Record(roster)
         if not any(isinstance(it, Activator) for it in observers()):
@@ -64,10 +64,11 @@ class _Record:
         self.models: list[Any] = []
         self.loaders: list[PreparedLoader] = []
         self.gradients = SpentGradients()
-        self.progress = roster.add("accelerator", {"sync_gradients": True, "saves": 0, "spent": []})
+        self.progress: dict[str, Any] = {"sync_gradients": True, "saves": 0, "spent": []}
+        roster.add("accelerator", self.progress)
 
 
-class _Attached(Accelerator):
+class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotations
     exact: _Record
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:

@@ -67,8 +67,8 @@ class ExactMixin(_Base):
             }
         )
         for observer in observers():
-            observer.before_writing(options.output_dir, "saves its checkpoints in")
-        checkpoint = chosen(resume_from_checkpoint, options.output_dir)
+            observer.before_writing(str(options.output_dir), "saves its checkpoints in")
+        checkpoint = chosen(resume_from_checkpoint, str(options.output_dir))
         self._training = Training(self, engine, checkpoint, skip)
         try:
             output = super().train(checkpoint, trial, *args, **kwargs)
@@ -90,12 +90,10 @@ class ExactMixin(_Base):
             return super().set_initial_training_values(args, dataloader)
         events = training.events
         events.loader = training.roster.add("train", require_loader(dataloader, "The training loader"))
-        values = super().set_initial_training_values(args, dataloader)
+        values: Any = super().set_initial_training_values(args, dataloader)
         _, updates, _, _, _, batches, _ = values
-        events.batches_in_epoch, events.updates_in_epoch = (
-            batches,
-            updates if has_length(dataloader) else None,
-        )
+        events.batches_in_epoch = batches
+        events.updates_in_epoch = updates if has_length(dataloader) else None
         return values
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:

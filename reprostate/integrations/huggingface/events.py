@@ -20,7 +20,9 @@ from ...engine import Engine
 from ...errors import UsageError, warn
 from ...seeds import password
 
-Args, State, Control = TrainingArguments, TrainerState, TrainerControl
+Args = TrainingArguments
+State = TrainerState
+Control = TrainerControl
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Events(CallbackHandler):
         self._waiting = Control()  # what was asked for too early
         self._streams: dict[str, Any] | None = None  # a resumed run's, until the Trainer has set its own
         # This one would save in mid-step, so `on_step_end` answers its requests instead.
-        self._just_in_time = self.pop_callback(JITCheckpointCallback)
+        self._just_in_time = super().pop_callback(JITCheckpointCallback)
 
     def hand_back(self, stock: CallbackHandler) -> CallbackHandler:
         vars(stock).update({name: getattr(self, name) for name in vars(stock)})
@@ -136,12 +138,12 @@ class Events(CallbackHandler):
             control.should_save = True  # in place of the save at the end of the broken epoch
         return self._postpone(args, state, control)
 
-    def on_log(self, args: Args, state: State, control: Control, logs: Any, **kwargs: Any) -> Any:
-        return self._postpone(args, state, super().on_log(args, state, control, logs, **kwargs))
+    def on_log(self, args: Args, state: State, control: Control, *logs: Any, **kwargs: Any) -> Any:
+        return self._postpone(args, state, super().on_log(args, state, control, *logs, **kwargs))
 
-    def on_evaluate(self, args: Args, state: State, control: Control, metrics: Any, **kwargs: Any) -> Any:
+    def on_evaluate(self, args: Args, state: State, control: Control, *metrics: Any, **kwargs: Any) -> Any:
         was_stopping = control.should_training_stop
-        control = super().on_evaluate(args, state, control, metrics, **kwargs)
+        control = super().on_evaluate(args, state, control, *metrics, **kwargs)
         self._progress.stopped_early |= control.should_training_stop and not was_stopping
         return self._postpone(args, state, control)
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ...frameworks import Roster
@@ -23,7 +23,7 @@ _YEAR = 365 * 24 * 3600
 class OwnState:
     """Registered as "trainer". Like the attributes of a module, these may lead to a tokenizer or a writer."""
 
-    def __init__(self, trainer: Trainer, roster: Roster, skip: Sequence[str]) -> None:
+    def __init__(self, trainer: Any, roster: Roster, skip: Sequence[str]) -> None:
         self._trainer, self._roster, self._holder = trainer, roster, nn.Module()
         self.callbacks: list[TrainerCallback] = [
             it
@@ -59,7 +59,7 @@ class OwnState:
             setattr(callback, name, value)
 
     def _attributes(self) -> dict[str, Any]:
-        stock = _stock_names(type(self._trainer))
+        stock = _stock_names(self._trainer.__class__)
         return {k: v for k, v in vars(self._trainer).items() if k not in stock and k not in self._fixed}
 
 

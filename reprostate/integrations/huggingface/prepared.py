@@ -31,9 +31,9 @@ class PreparedLoader(DataLoader[Any]):
         if arguments["device"] is None and device is not None and device.type != "cpu":
             arguments["device"] = device
         self = cls(**divided(arguments) if arguments["shard"] == "auto" else arguments)
-        self.total_batch_size = given.batch_size and given.batch_size * ranks.world_size()
-        is_filled = self.batch_size is None and given.batch_size is not None and not given.drop_last
-        self.remainder = len(given.dataset) % self.total_batch_size if is_filled else -1
+        self.total_batch_size = total = given.batch_size and given.batch_size * ranks.world_size()
+        is_filled = self.batch_size is None and not given.drop_last
+        self.remainder = len(arguments["dataset"]) % total if total and is_filled else -1
         return self
 
     @property

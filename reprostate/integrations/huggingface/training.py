@@ -36,7 +36,7 @@ _UNRELIABLE = (KEY, "rng_state")
 class Training:
     _own: OwnState
 
-    def __init__(self, trainer: Trainer, engine: Engine, checkpoint: str | None, skip: Sequence[str]) -> None:
+    def __init__(self, trainer: Any, engine: Engine, checkpoint: str | None, skip: Sequence[str]) -> None:
         self.trainer, self.engine, self.checkpoint, self._skip = trainer, engine, checkpoint, skip
         leave_alone(Trainer, TrainerControl, TrainerState, TrainingArguments, Accelerator)
         self.roster = Roster.succeeding(engine)
@@ -139,7 +139,8 @@ class Training:
 
     def _take_over(self, step: int) -> None:
         """From a checkpoint that has no snapshot."""
-        self.engine.state.steps_done = self.losses.logged_at = self.losses.since = step
+        self.engine.clock.take_over(step)
+        self.losses.logged_at = self.losses.since = step
         epoch, update = divmod(step, self.events.updates_in_epoch or step + 1)
         self.events.loader.epoch = epoch
         skip(self.events.loader, update * self.progress.accumulation)

@@ -23,9 +23,7 @@ _NO_PART_OF_TRAINING = (callbacks.Checkpoint, callbacks.ModelSummary, callbacks.
 
 
 class Fit:
-    def __init__(
-        self, trainer: Trainer, module: LightningModule, engine: Engine, skip: Sequence[str]
-    ) -> None:
+    def __init__(self, trainer: Any, module: LightningModule, engine: Engine, skip: Sequence[str]) -> None:
         self.trainer, self.module, self.engine, self._skip = trainer, module, engine, skip
         self.loader: Any = None
         self.has_begun = self.was_cut_short = self.is_over = False
@@ -44,7 +42,7 @@ class Fit:
         """The last moment at which a first start and a resume have the same objects."""
         self.engine.end_setup()
         self._register("module", self.module, skip=[*loops.BOOKKEEPING, *self._skip])
-        trainer: Any = self.trainer
+        trainer = self.trainer
         owners = {"data": trainer.datamodule} if trainer.datamodule else {}
         for callback in filter(_is_scripts, trainer.callbacks):
             name = type(callback).__name__
@@ -98,7 +96,7 @@ class Fit:
             return
         load = load_inside(str(self.trainer.ckpt_path), checkpoint)
         if not (load and self._loop):
-            self.engine.state.steps_done = self.trainer.fit_loop.total_batch_idx + 1  # type: ignore[attr-defined]
+            self.engine.clock.take_over(self.trainer.fit_loop.total_batch_idx + 1)
             return
         self.engine.clock.go_on()  # hooks may draw before the next step, as they did in the first run
         self.trainer.accumulate_grad_batches = load.notes["accumulate_grad_batches"]

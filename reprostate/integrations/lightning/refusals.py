@@ -1,6 +1,7 @@
 """What a Trainer may be set up with that no resume could repeat."""
 
 import inspect
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities import CombinedLoader
@@ -23,7 +24,7 @@ def refuse(what: str, why: str) -> UsageError:
     return UsageError(f"A run with {what} cannot be resumed exactly: {why}.")
 
 
-def check_trainer(trainer: Trainer, module: LightningModule) -> None:
+def check_trainer(trainer: Any, module: LightningModule) -> None:
     strategy = trainer.strategy
     if not isinstance(strategy, _STRATEGIES) or isinstance(strategy, strategies.DeepSpeedStrategy):
         raise refuse(type(strategy).__name__, 'use one device, or strategy="ddp"')
@@ -33,7 +34,7 @@ def check_trainer(trainer: Trainer, module: LightningModule) -> None:
         raise refuse("State(replicas=...)", "Lightning divides the batches itself. Leave that argument out")
     if validates_by_time(trainer):
         raise refuse("a val_check_interval in time", "it depends on the clock. Give it in batches")
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in trainer.callbacks:
         for kind, why in _CALLBACKS.items():
             if isinstance(callback, kind):
                 raise refuse(type(callback).__name__, why)

@@ -1,4 +1,4 @@
-"""A step under State(replicas=) against stock accumulation: python benchmarks/replicas.py [--ranks 1 2 3]
+"""A step under State(replicas=) against stock accumulation: python benchmarks/replicas.py [--ranks 1 2]
 
 Each contender takes the same batches through its own copy of one model, and makes an AdamW update.
 """
@@ -107,10 +107,10 @@ def main(rank, size, folder, args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 4], help="for each rank")
     parser.add_argument("--tokens", type=int, default=256, help="in a batch; a multiple of 64")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would announce every start
     for size in args.ranks:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from . import errors
 from .errors import ReprostateError, UsageError
-from .internals.distributed import world_timeout
+from .internals.distributed import collectives_started, world_timeout
 
 _BEAT_SECONDS = 1.0
 _FRAME = 64  # numbers in the message that opens every call
@@ -210,6 +210,11 @@ def _all_must_call() -> Iterator[None]:
 
 
 _groups: "WeakKeyDictionary[object, dict[bool, dist.ProcessGroup]]" = WeakKeyDictionary()
+
+
+def scripts_collectives() -> int:
+    """A number that grows whenever the script, or a library that it uses, communicates."""
+    return collectives_started(_groups.get(dist.group.WORLD, {}).values()) if _distributed() else 0
 
 
 def team(purpose: str, *, background: bool = False) -> Team:

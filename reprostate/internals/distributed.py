@@ -1,5 +1,6 @@
 """Process groups, DDP and ZeRO."""
 
+from collections.abc import Container
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,18 @@ def world_timeout() -> timedelta:
     world: Any = dist.group.WORLD
     timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
     return timeout
+
+
+def collectives_started(ignored: Container[Any]) -> int:
+    """By this process, on all its gloo and NCCL groups but the ignored ones."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    return sum(
+        backend._get_sequence_number_for_group()
+        for group in groups
+        if group not in ignored
+        for backend in set(map(group._get_backend, group._device_types))
+        if backend.name() in ("gloo", "nccl")
+    )
 
 
 def has_communication_hook(ddp: Any) -> bool:

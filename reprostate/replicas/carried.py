@@ -1,6 +1,6 @@
-"""A module's buffers and attributes: each pass starts from the same ones, and replica 0's are kept."""
+"""Buffers, attributes and what is frozen: each pass starts from the same ones, and replica 0's are kept."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,14 @@ _ABSENT = object()
 class Carried:
     """For one call. A table is a module's attributes or its buffers, by name."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], skips: Mapping[int, Callable[[str], bool]]) -> None:
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        skips: Mapping[int, Callable[[str], bool]],
+        parameters: Iterable[Tensor],
+    ) -> None:
+        self._trains = [(parameter, parameter.requires_grad) for parameter in parameters]
+        self._toggled: list[int] = []  # the parameters that replica 0 froze or thawed
         self._skips = {path: skips[id(module)] for path, module in modules.items()}
         self._tables: list[tuple[str, dict[str, Any]]] = []
         buffers = {}
@@ -41,9 +48,11 @@ class Carried:
 
     @property
     def has_assigned(self) -> bool:
-        return bool(self._described)
+        return bool(self._described or self._toggled)
 
     def end_pass(self, replica: int) -> None:
+        toggled = [number for number, (it, was) in enumerate(self._trains) if it.requires_grad != was]
+        self._toggle(toggled)
         if not are_same(self._values, list(chain.from_iterable(self._views))):
             described, tensors = self._undo_assignments()
             if replica == 0:
@@ -55,24 +64,29 @@ class Carried:
                     "set-up, so that it has its shape."
                 )
         if replica == 0:
-            self._kept = [buffer.clone() for buffer in self.buffers]
+            self._kept, self._toggled = [buffer.clone() for buffer in self.buffers], toggled
         copy_all(self.buffers, self._initial)
 
     def finish(self, exchange: Exchange, any_assigned: bool) -> None:
         """Collective."""
-        described, tensors = self._described, self._assigned
+        described, tensors, toggled = self._described, self._assigned, self._toggled
         if any_assigned:
             kinds = [(str(it.dtype).removeprefix("torch."), it.shape, it.device.type) for it in tensors]
-            described, kinds = exchange.team.broadcast([described, kinds], exchange.first)
+            described, kinds, toggled = exchange.team.broadcast([described, kinds, toggled], exchange.first)
             if exchange.team.rank != exchange.first:
                 tensors = [torch.empty(size, dtype=getattr(torch, it), device=on) for it, size, on in kinds]
         exchange.take_first(self._kept + tensors)
         copy_all(self.buffers, self._kept)
+        self._toggle(toggled)
         for number, name, value in described:
             if value is None:
                 del self._tables[number][1][name]
             else:
                 self._tables[number][1][name] = _rebuild(value, tensors)
+
+    def _toggle(self, numbers: list[int]) -> None:
+        for parameter, _ in map(self._trains.__getitem__, numbers):
+            parameter.requires_grad = not parameter.requires_grad
 
     def _undo_assignments(self) -> tuple[list[Any], list[Tensor]]:
         described: list[Any] = []

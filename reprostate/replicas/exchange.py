@@ -56,7 +56,13 @@ class Exchange:
         spans = (span for spans in self._spans for span in spans)
         for span, term in sorted(zip(spans, received, strict=True), key=lambda pair: pair[0].start):
             total.push(span, term)
-        all_gather_into(rows[0], total.sums[0].div_(self._replicas), group).wait()
+        mean = total.sums[0].div_(self._replicas)
+        if like.is_cpu:  # gloo's all-gather goes through fresh memory, and takes twice as long
+            for row in received[:size]:
+                row.copy_(mean)
+            dist.all_to_all_single(rows[0].view(size, width), received[:size], group=group)
+        else:
+            all_gather_into(rows[0], mean, group).wait()
         for result, piece in zip(results, rows[0].split(lengths), strict=False):
             result.copy_(piece.view(result.shape))
 

@@ -32,8 +32,8 @@ class Gradients:
                     f"{self._paths[index]} has a sparse gradient, which replicas= cannot sum in a fixed "
                     "order. Build its layer with sparse=False."
                 )
-            # It will be added to in place, and one that the script assigned may be shared or expanded.
-            if gradient.data_ptr() in held or gradient.stride() != parameter.stride() or gradient.is_conj():
+            # It will be added to in place, so it must not share its memory with another.
+            if gradient.data_ptr() in held or not _is_like_new(gradient, parameter):
                 gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
             term[index] = gradient.detach() if gradient.requires_grad else gradient
             held.add(gradient.data_ptr())
@@ -75,6 +75,13 @@ def _add(left: Term, right: Term) -> Term:
             addends.append(other)
     add_all(sums, addends)
     return left
+
+
+def _is_like_new(gradient: Tensor, parameter: Tensor) -> bool:
+    """A rank whose passes gave none gets a new one, and strides and alignment can change later bits."""
+    return (
+        gradient.stride() == parameter.stride() and not gradient.storage_offset() and not gradient.is_conj()
+    )
 
 
 def _new_gradient(parameter: Tensor) -> Tensor:

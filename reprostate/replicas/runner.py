@@ -135,7 +135,7 @@ class Replicas:
         seeded = set(map(id, [*GLOBAL_GENERATORS.values(), *streams.by_name.values()]))
         watched = {path: it for path, it in (generators | survey.watched).items() if id(it) not in seeded}
         with torch.no_grad():
-            carried = Carried(survey.modules, survey.skips)
+            carried = Carried(survey.modules, survey.skips, survey.parameters.values())
             watch = Watch(survey.held, watched, carried.buffers, self._thorough)
             gradients = Gradients(survey.parameters, self._count)
         outside, refusal = streams.get(), None

@@ -1,4 +1,4 @@
-"""Refuse a pass that changes shared state: each rank would see its own passes' changes and no others."""
+"""Refuse a pass that changes shared state or communicates: what it saw would depend on where it ran."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -11,6 +11,7 @@ from ..data import DataLoader
 from ..errors import UsageError
 from ..internals.tensors import versions
 from ..introspect import fingerprint, is_scalar
+from ..ranks import scripts_collectives
 from ..seeds import GENERATORS, get_state
 from .holdings import Holdings, are_same
 
@@ -50,9 +51,16 @@ class Watch:
         self._marks = self._mark_objects()
 
     def begin_pass(self) -> None:
-        self._places = self._mark_loaders()
+        self._places, self._collectives = self._mark_loaders(), scripts_collectives()
 
     def end_pass(self, last: bool) -> None:
+        if scripts_collectives() != self._collectives:
+            raise UsageError(
+                "A pass of state.accumulate communicated through torch.distributed, so its result would "
+                "depend on which passes run at the same time. Turn off what gathers or sums over the "
+                "processes, and leave DDP's require_backward_grad_sync alone. Combine values after the loop, "
+                "with state.average."
+            )
         if not are_same(self._values, list(chain.from_iterable(self._views))):
             self._compare_rows()
         if (now := versions(self._tensors)) != self._versions:

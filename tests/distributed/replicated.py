@@ -15,7 +15,7 @@ import reprostate as rs
 from tests.processes import in_child, on_ranks
 from tests.resuming import bits
 
-REPLICAS, STEPS = 6, 5
+REPLICAS, STEPS = 6, 6
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -59,7 +59,16 @@ def launch(size, function, *args, **kwargs):
     return [in_child(function, *args, **kwargs)] if size == 1 else on_ranks(size, function, *args, **kwargs)
 
 
-def train(directory, kill_at=None, workers=0):
+class Meter:
+    def __init__(self):
+        self.history, self.mean = [], 0.0
+
+    def add(self, value):
+        self.history.append(value)
+        self.mean = sum(self.history) / len(self.history)
+
+
+def train(directory, kill_at=None, workers=0, background=False):
     """Returns the bits at the end, and this rank's batches by step."""
     state = rs.State(7, replicas=REPLICAS)
     model = state.register("model", wrapped(Net(), find_unused_parameters=True))
@@ -70,13 +79,13 @@ def train(directory, kill_at=None, workers=0):
     scaler = state.register("scaler", torch.GradScaler("cpu", growth_interval=2))
     ema = state.register("ema", rs.EMA(model, 0.9))
     loader = state.register("train", rs.DataLoader(Noisy(), 4, shuffle=True, num_workers=workers))
-    batches, seen = loader.forever(), {}
-    with rs.Run(directory, every_steps=2, progress=False) as run:
+    meter, batches, seen = state.register("meter", Meter()), loader.forever(), {}
+    with rs.Run(directory, every_steps=2, background=background, progress=False) as run:
         for step in run.iterate(steps=STEPS):
             if step == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
             critics.zero_grad()
-            own, losses, weight = [], [], torch.rand(())
+            own, losses, weight = [], [], torch.rand(()) / (1 + abs(meter.mean))
             for x, rows in state.accumulate(batches):
                 own.append((x, rows))
                 fake = model(x).detach()
@@ -96,10 +105,12 @@ def train(directory, kill_at=None, workers=0):
             scaler.step(optimizer)
             scaler.update()
             ema.update()
+            meter.add(state.average(losses).item())
             run.log(loss=state.average(losses), last=loss, norm=norm, scale=scaler.get_scale())
             seen[step] = bits(own)
     moments = [it.state_dict()["state"] for it in (optimizer, critics)]
     end = {"model": model, "critic": critic, "ema": ema.module, "moments": moments, "draw": torch.rand(1)}
+    end |= {"plain": [vars(meter), getattr(model, "module", model).calls]}
     return bits(end) | {"digest": state.digest(), "place": (loader.epoch, loader.position)}, seen
 
 

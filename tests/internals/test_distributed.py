@@ -17,6 +17,14 @@ from tests.processes import on_ranks
 def test_ddp_zero_and_the_world_give_what_is_asked_of_them():
     def check():
         assert distributed.world_timeout() == timedelta(seconds=77)
+        ignored, before = dist.new_group(), distributed.collectives_started([])
+        for group in (None, ignored):
+            dist.all_reduce(torch.ones(1), group=group)
+        assert (
+            distributed.collectives_started([])
+            == before + 2
+            == distributed.collectives_started([ignored]) + 1
+        )
         layer = nn.Linear(1, 1)
         layer.idle = nn.Parameter(torch.ones(1))
         ddp = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)

@@ -11,11 +11,15 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import reprostate as rs
 from reprostate.replicas.order import PairwiseSum, share_of, spans_of
+from tests.distributed.replicated import launch, wrapped
 from tests.processes import on_ranks
+from tests.resuming import bits
+from tests.run.training import Crash, starts
 
 pytestmark = pytest.mark.filterwarnings("error::reprostate.ReprostateWarning")
 
@@ -94,6 +98,11 @@ def test_what_depends_on_the_number_of_processes_is_refused():
             "SyncBatchNorm": nn.SyncBatchNorm(2),
             "communication hook": hooked,
             "not registered": forgotten.module,
+            "static_graph": DDP(nn.Linear(2, 2), static_graph=True),
+            "is a DataParallel": nn.DataParallel(nn.Linear(2, 2)),
+            "divides its state": ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.SGD),
+            "is lazy": nn.LazyLinear(2),
+            "communicated": DDP(Changing(lambda it: dist.all_reduce(torch.ones(1)))),
         }
         for cause, model in refused.items():
             with rs.State(7, replicas=2) as state, pytest.raises(rs.UsageError, match=cause):
@@ -110,6 +119,35 @@ def test_an_iterable_dataset_is_refused():
     state = rs.State(7, replicas=2)
     with pytest.raises(rs.UsageError, match="iterable dataset"):
         step(state, nn.Linear(2, 2), state.register("train", rs.DataLoader(Stream())).forever())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shard": (0, 1)}, {"shard": False}, {"sampler": torch.utils.data.DistributedSampler(range(4), 1, 0)}],
+)
+def test_a_loader_that_divides_its_data_is_refused(options):
+    state = rs.State(7, replicas=2)
+    with pytest.raises(rs.UsageError, match="leave out shard= and DistributedSampler"):
+        step(state, nn.Linear(2, 2), state.register("train", rs.DataLoader(torch.ones(4, 2), **options)))
+
+
+def test_a_sparse_gradient_is_refused():
+    state = rs.State(7, replicas=2)
+    with pytest.raises(rs.UsageError, match=r"model\.weight has a sparse gradient"):
+        step(state, state.register("model", nn.Embedding(2, 2, sparse=True)), list(torch.arange(2)))
+
+
+def test_gradients_that_no_call_has_averaged_are_refused():
+    state = rs.State(7, replicas=2)
+    model, stray = state.register("model", nn.Linear(2, 2)), nn.Linear(2, 2)
+    with state.step():
+        sum(model(x).sum() for x in state.accumulate(list(torch.ones(2, 2)))).backward()
+        with pytest.raises(rs.UsageError, match=r"Call backward\(\) inside each pass"):
+            torch.optim.SGD(model.parameters()).step()
+        for x in state.accumulate(list(torch.ones(2, 2))):
+            stray(model(x)).sum().backward()
+        with pytest.raises(rs.UsageError, match="parameters that no registered object holds"):
+            torch.optim.SGD(stray.parameters()).step()
 
 
 def test_a_loop_that_is_left_early_is_refused():
@@ -165,3 +203,71 @@ def test_ranks_that_differ_outside_the_passes_get_a_warning(tmp_path):
             state.dump(tmp_path)
 
     on_ranks(2, train)
+
+
+def test_a_parameter_that_a_pass_freezes_is_frozen_only_once_the_call_ends():
+    def train():
+        state = rs.State(7, replicas=2)
+        model = state.register("model", nn.Linear(2, 1))
+        with state.step():
+            for number in state.accumulate([1.0, 3.0]):
+                (number * model(torch.ones(2))).backward()
+                (model.bias if number == 1 else model.weight).requires_grad_(False)
+        return model.bias.grad.item(), model.bias.requires_grad, model.weight.requires_grad
+
+    assert launch(1, train) + launch(2, train) == [(2, False, True)] * 3
+
+
+def test_gradients_that_overlap_in_memory_are_summed_apart():
+    state = rs.State(7, replicas=2)
+    first, second, both = state.register("model", nn.ParameterList(torch.zeros(it) for it in (1, 1, 2)))
+    with state.step():
+        for x in state.accumulate([torch.tensor([1.0, 2.0]), torch.tensor([3.0, 6.0])]):
+            both.grad, second.grad, first.grad = x, x[1:], x[:1]
+    assert (first.grad.item(), second.grad.item(), both.grad.tolist()) == (2, 4, [2, 4])
+
+
+def test_pending_gradients_and_a_sampler_of_the_scripts_go_on_with_another_number_of_processes(tmp_path):
+    def train(until, path=None):
+        state = rs.State(7, replicas=3)
+        model = state.register("model", wrapped(nn.Linear(2, 2)))
+        optimizer = state.register("optimizer", torch.optim.SGD(model.parameters(), 0.1))
+        sampler = torch.utils.data.WeightedRandomSampler(torch.rand(16), 16)
+        batches = state.register("train", rs.DataLoader(torch.randn(16, 2), 2, sampler=sampler)).forever()
+        if path and rs.is_snapshot(path):
+            state.load(path)
+        while state.steps_done < until:
+            step(state, model, batches)
+            if state.steps_done % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        if path:
+            state.dump(path)
+        return bits(model)
+
+    launch(2, train, 1, tmp_path)
+    launch(1, train, 3, tmp_path)
+    assert launch(3, train, 6, tmp_path) == launch(1, train, 6) * 3
+
+
+def test_the_audit_finds_what_follows_the_number_of_processes(tmp_path):
+    def train(crash_at=None):
+        state = rs.State(7, replicas=2)
+        model = state.register("model", wrapped(nn.Linear(2, 2)))
+        optimizer = state.register("optimizer", torch.optim.SGD(model.parameters(), 0.1))
+        with rs.Run(tmp_path, every_steps=2, progress=False) as run:
+            for number in run.iterate(steps=4):
+                if number == crash_at:
+                    raise Crash
+                for index, x in enumerate(state.accumulate(list(torch.ones(2, 2)))):
+                    (index * model(x).sum()).backward()
+                optimizer.step()
+
+    def resume():
+        with pytest.warns(rs.InexactResumeWarning, match=r"verify --ranks 1,2 -- .*--nproc-per-node=\{ranks"):
+            train()
+
+    with pytest.raises(Crash):
+        launch(2, train, 3)
+    launch(1, resume)
+    assert starts(tmp_path)[-1]["audit"] == "differs"

@@ -12,7 +12,7 @@ from ..context import RunContext
 from ..directory.layout import Notes
 from ..directory.provenance import verify_command
 from . import samples
-from .conditions import conditions
+from .conditions import RANKS, conditions
 from .trail import Trail, TrailFile
 
 _CONDITIONS = "conditions"  # a page of the trail, like each count of steps
@@ -46,7 +46,10 @@ class Auditor(Observer):
         self._since_start = self._conferred = 0
         self._since_dump: int | None = None  # None while no trail is being noted
         self._restored: set[str] = set()
-        self._finding = Finding("untested", None, self._obstacle(loaded, is_changed))
+        alike = self._expected.compare(_CONDITIONS, self._conditions) if self._expected else {}
+        # Replicas promise the same bits on another number of ranks.
+        self._has_moved = bool(context.engine.layout.replicas) and not alike.pop(RANKS, True)
+        self._finding = Finding("untested", None, self._obstacle(alike, loaded, is_changed))
         if self._finding.detail:
             self._expected = None
         elif self._expected:
@@ -103,9 +106,8 @@ class Auditor(Observer):
     def close(self) -> None:
         self._file.wait()
 
-    def _obstacle(self, loaded: Notes | None, is_changed: bool) -> str:
+    def _obstacle(self, same: dict[str, bool], loaded: Notes | None, is_changed: bool) -> str:
         """Why this start cannot be checked, on any rank."""
-        same = self._expected.compare(_CONDITIONS, self._conditions) if self._expected else {}
         changed = next((f"{name} has changed" for name in same if not same[name]), "")
         if self._context.team.maximum([bool(changed)])[0]:
             return changed or "the machine or the code of another rank has changed"
@@ -134,7 +136,9 @@ class Auditor(Observer):
             warn(
                 f"This resume is not exact. At step {finding.step}, these differ from what the process that "
                 f"was killed had there: {finding.detail}. Something that the steps depend on is not saved, "
-                "or is not deterministic. To find it, run\n  " + verify_command(self._context.options)
+                + "follows the number of processes, " * self._has_moved
+                + "or is not deterministic. To find it, run\n  "
+                + verify_command(self._context.options, on_any_ranks=self._has_moved)
             )
 
     def _record(self, finding: Finding) -> None:

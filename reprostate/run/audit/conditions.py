@@ -9,12 +9,15 @@ from ...introspect import fingerprint, instance_dict, is_users_file
 from ..context import RunContext
 from .samples import Fingerprints
 
+RANKS = "the number of ranks"
+
 
 def conditions(context: RunContext) -> Fingerprints:
     """Each is named so that "... has changed" can follow."""
     found = {
         "the machine or a version": fingerprint(json.dumps(context.engine.environment(), default=str)),
-        "the number of ranks": context.team.size,
+        RANKS: context.team.size,
+        "replicas or data_parallel": fingerprint(json.dumps(context.engine.layout.header())),
         "the config": fingerprint(json.dumps(context.options.config, sort_keys=True)),
     }
     for name, module in list(sys.modules.items()):

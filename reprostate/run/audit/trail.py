@@ -51,10 +51,14 @@ class Trail:
 
 
 class TrailFile:
-    """This rank's file, here and on the mirror. No failure to read or write it disturbs training."""
+    """This rank's file, here and on the mirror. No failure to read or write it disturbs training.
+
+    With replicas the ranks are equal between steps, so rank 0's file serves any number of them.
+    """
 
     def __init__(self, context: RunContext) -> None:
-        self._name = f"rank{context.team.rank}.json"
+        owner = 0 if context.engine.layout.replicas else context.team.rank
+        self._name, self._is_own = f"rank{owner}.json", owner == context.team.rank
         self._folders = [f"{root}/{TRAILS}" for root in (context.directory, context.options.mirror) if root]
         self._upload: threading.Thread | None = None
         self._upload_began = 0.0
@@ -69,7 +73,7 @@ class TrailFile:
 
     def write(self, trails: list[Trail]) -> None:
         data = json.dumps({trail.id: trail.pages for trail in trails}).encode()
-        for folder in self._folders:
+        for folder in self._folders if self._is_own else ():
             if not is_url(folder):
                 self._replace(folder, data)
             elif self.wait():

@@ -93,7 +93,7 @@ def source_archive(run_directory: str) -> bytes:
     return buffer.getvalue()
 
 
-def verify_command(options: RunOptions) -> str:
+def verify_command(options: RunOptions, on_any_ranks: bool = False) -> str:
     """The command that verifies this script, with the run directory left for `verify` to choose."""
     words = []
     for word in _command():
@@ -103,10 +103,17 @@ def verify_command(options: RunOptions) -> str:
         elif os.path.abspath(os.path.expanduser(value)) == options.directory:
             value = "{dir}"
         words.append(name + equals + value)
-    if ranks.world_size() > 1:
+    size = ranks.world_size()
+    if size > 1 or on_any_ranks:
         script = [word for word in words[1:2] if word != "-u"] + words[2:]
-        words = ["torchrun", "--standalone", f"--nproc-per-node={ranks.world_size()}", *script]
-    command = f"reprostate verify -- {shlex.join(words)}"
+        words = [
+            "torchrun",
+            "--standalone",
+            f"--nproc-per-node={'{ranks}' if on_any_ranks else size}",
+            *script,
+        ]
+    question = f"--ranks 1,{max(size, 2)} " if on_any_ranks else ""
+    command = f"reprostate verify {question}-- {shlex.join(words)}"
     if "{dir}" in command:
         return command
     return f"{command} {{dir}}\nonce the script takes its run directory from that last argument."

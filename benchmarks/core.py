@@ -5,6 +5,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from unittest import mock
 
 import torch
 from timing import duration, in_turns, report, report_cost, seconds
@@ -12,6 +14,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import reprostate as rs
+from reprostate.capture.ordinary import SetUp
 
 # What torch imports is soon due a full garbage collection, which lands on whoever allocates next.
 IMPORT = """
@@ -60,6 +63,32 @@ def average(name, model, count):
     )
 
 
+def attributes():
+    """The part of a dump that looks for changed attributes, and the survey with which set-up ends."""
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Dropout()) for _ in range(250))
+    with rs.State(7) as state:
+        model = state.register("model", nn.Sequential(*blocks))
+        print(f"The end of set-up, with 1,000 submodules\n  {duration(seconds(block(state.step)))}")
+        for part in model:
+            part.calls = 1
+        spent, capture = [], SetUp.capture
+
+        def timed(*args):
+            start, result = time.perf_counter(), capture(*args)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        def dump():
+            spent.clear()
+            state.dump(folder)
+            return sum(spent)
+
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(SetUp, "capture", timed):
+            times = in_turns({"attributes": dump, "dump": lambda: seconds(dump)}, 9)
+    report_cost("Their attributes in each dump, when 250 have changed", times["attributes"], 0.05)
+    print(f"  of a whole dump of {duration(times['dump'])}")
+
+
 def main():
     with rs.State(7) as state:
         state.register("model", nn.Linear(2, 2))
@@ -68,6 +97,7 @@ def main():
         )
     report_cost("Entering and leaving state.step()", times["step"], 20e-6)
     report_cost("Reseeding for an interval", times["interval"], 1e-3)
+    attributes()
     with tempfile.TemporaryDirectory() as cache:
         for statement in ("import reprostate", "from reprostate import State", "from reprostate import *"):
             import_cost(statement, cache)

@@ -14,7 +14,7 @@ from .contents import (
     names_in,
     slots,
 )
-from .fingerprints import SCALARS, fingerprint, is_scalar
+from .fingerprints import SCALARS, fingerprint, is_freed, is_scalar
 from .iterators import place_of
 from .walker import Edge, Node, walk
 
@@ -31,6 +31,7 @@ __all__ = [
     "defaults",
     "fingerprint",
     "instance_dict",
+    "is_freed",
     "is_ours",
     "is_scalar",
     "is_users_class",

@@ -19,6 +19,12 @@ def is_scalar(value: Any) -> bool:
     return type(value) in SCALARS or issubclass(type(value), np.generic)
 
 
+def is_freed(value: Any) -> bool:
+    """Whether it is a tensor whose memory was given back, as by FSDP. To read one ends the process."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+    return is_dense and value.numel() > 0 and not value.untyped_storage().nbytes()
+
+
 def _type_name(value: Any) -> str:
     return type(value).__name__
 
@@ -38,6 +44,8 @@ def _parts(value: Any, stand_in: Callable[[Any], str], above: tuple[int, ...]) -
         yield repr(value.item())
     elif id(value) in above:  # a container that holds itself
         yield "..."
+    elif is_freed(value):
+        yield stand_in(value)
     elif isinstance(value, torch.Tensor) and not (value.is_nested or value.is_quantized or value.is_meta):
         flat = value.detach().cpu().to_dense().resolve_conj().resolve_neg().flatten()
         if flat.stride() != (1,):

@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, Sampler
 
 from ...data import DataLoader, parts_of, speaks_for
 from ...internals import dtensor, modules, optim
-from ...introspect import CONTAINERS, Edge, Node, attributes, is_users_class, items, named, walk
+from ...introspect import CONTAINERS, Edge, Node, attributes, is_freed, is_users_class, items, named, walk
 from ...seeds import GLOBAL_GENERATORS
 from ...snapshot.tree import ATOMS
 from ..adapters.instances import items_of
@@ -155,9 +155,7 @@ class _Surveyor:
         value = node.value
         if not isinstance(value, torch.Tensor | np.ndarray):
             self._watch(node, scope, holders.GeneratorHolder(value))
-        elif id(value) not in self._capture.parameter_labels and not isinstance(
-            value, UninitializedTensorMixin
-        ):
+        elif id(value) not in self._capture.parameter_labels and _has_data(value):
             is_dense = isinstance(value, np.ndarray) or value.layout is torch.strided
             size = dtensor.local(value).nbytes if is_dense else 0
             keep, whole = size <= min(_SMALL, self._copies), scope is not Scope.DATA or size <= self._hashes
@@ -246,6 +244,10 @@ class _Surveyor:
 
 def _nothing(*about: object) -> bool:
     return False
+
+
+def _has_data(array: Any) -> bool:
+    return not (isinstance(array, UninitializedTensorMixin) or is_freed(array))
 
 
 def _may_hold_changes(cls: type) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import reprostate as rs
+from tests.processes import in_child
 from tests.resuming import assert_exact, bits, fit
 
 pytestmark = pytest.mark.filterwarnings("error::reprostate.errors.ReprostateWarning")
@@ -364,6 +365,17 @@ def test_activations_of_the_last_pass_give_no_warning(tmp_path):
         layer.wrapped = torch.return_types.max(layer.out.max(0))
 
     assert not trained_and_dumped(tmp_path, keep)
+
+
+def test_a_tensor_whose_memory_was_given_back_is_not_read(tmp_path):
+    def dumps():
+        layer = Layer()
+        layer.sums.untyped_storage().resize_(0)
+        rs.State(7).register("layer", layer)
+        rs.State().dump(tmp_path)
+        return rs.is_snapshot(tmp_path)
+
+    assert in_child(dumps)
 
 
 def test_a_skipped_attribute_is_left_alone(tmp_path):

@@ -188,6 +188,11 @@ class State(live.Facade):
             self._engine.registry.add(name, obj, replace, skip)
         return obj
 
+    def register_all(self, /, **objects: object) -> None:
+        """`register` each object under its keyword: `state.register_all(model=model, train=loader)`."""
+        for name, obj in objects.items():
+            self.register(name, obj)
+
     def register_module(self, name: str, obj: T, *, replace: bool = False) -> T:
         """`register`, for what must be an `nn.Module`."""
         if not isinstance(obj, nn.Module):

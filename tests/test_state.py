@@ -118,6 +118,19 @@ def test_registering_returns_the_object_and_guards_its_name():
     assert not state.modules
 
 
+def test_several_objects_register_in_one_call(tmp_path):
+    state, model, loader = rs.State(7), nn.Linear(1, 1), rs.DataLoader(range(4))
+    state.register_all(model=model, train=loader, name=(seen := []), self=[])
+    assert list(state.digest()) == ["model", "train", "name", "self"]
+    assert state.modules == {"model": model}
+    state.dump(tmp_path)
+    seen.append(next(loader.forever()))
+    state.load(tmp_path)
+    assert (seen, loader.position) == ([], 0)
+    with pytest.raises(rs.UsageError, match="'model' is taken"):
+        state.register_all(model=[])
+
+
 @pytest.mark.parametrize("length", [None, 1, 3])
 def test_every_stream_continues_between_any_two_steps(length):
     expected = joined(straight(lambda register: draws, 7, steps_per_interval=length))

@@ -32,6 +32,7 @@ class Cursor:
         self.position = 0
         self.endings = 0  # epochs ended in this process, by which a loop knows that its own is over
         self.in_loop = False
+        self.endless = False  # whether the last batch was asked for by `forever()`
         self.once = False  # for a single loop over an unregistered loader
         self.lent = False  # to a live loop over an unregistered loader
         self._epochs = epochs

@@ -52,7 +52,7 @@ class BatchIterator(Iterator[Any]):
         if self._over or (not self._endless and self._cursor.endings != self._endings):
             self._release()
             raise StopIteration
-        self._started = True
+        self._started, self._cursor.endless = True, self._endless
         batch = self._cursor.take(wanted)
         if batch is END and self._endless:
             batch = self._cursor.take(wanted)

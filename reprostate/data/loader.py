@@ -205,6 +205,12 @@ def is_epoch_used_up(loader: DataLoader[Any]) -> bool:
     return loader._engine.current().head(peeking=True) is None
 
 
+def is_loop_used_up(loader: DataLoader[Any]) -> bool:
+    """Whether a loop over a single epoch is under way, and has received its last batch."""
+    cursor = loader._engine.current()
+    return cursor.in_loop and not cursor.endless and is_epoch_used_up(loader)
+
+
 def parts_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """The user's objects that the loader runs, by the name of the argument."""
     names = ("dataset", "sampler", "batch_sampler", "collate_fn", "batch_transform")

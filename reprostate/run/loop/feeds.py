@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data import DataLoader, is_epoch_used_up, registered_name
+from ...data import DataLoader, is_epoch_used_up, is_loop_used_up, registered_name
 from ...engine import Engine
-from ...errors import UsageError, warn
+from ...errors import UsageError, caution, warn
 from ...internals.data import is_stock_iterator
 from ...ranks import Team
 from ..arguments.retention import require_count
@@ -39,6 +39,10 @@ class Feed:
     def is_over(self) -> bool:
         """Known before the next item is taken, so that the last snapshot precedes the code after the loop."""
         return self.steps is not None and self.count >= self.steps
+
+    def wants_a_dump(self) -> bool:
+        """Of the step that has just ended."""
+        return self.dumps_each_pass
 
     def is_past(self) -> bool:
         """Whether steps have followed this loop's last."""
@@ -114,13 +118,27 @@ class _Foreign(Feed):
         super().__init__(engine, steps)
         self._items, self._team, self._check = iter(items), team, check
         self._loaders = [it for it in engine.registry.objects.values() if isinstance(it, DataLoader)]
+        self._moved: list[DataLoader[Any]] = []  # by the last item
+        self._spans_epochs = False
+
+    def wants_a_dump(self) -> bool:
+        """A step that may be the last. When the iterator says so, it will have ended the loader's epoch."""
+        return not self._spans_epochs and any(map(is_loop_used_up, self._moved))
 
     def take(self) -> Any:
         has_changed = watch(self.engine) if self._check else None
-        epochs = [loader.epoch for loader in self._loaders]
+        places = {loader: (loader.epoch, loader.position) for loader in self._loaders}
         item = next(self._items, END)
         # Past an epoch's end, a resume would miss the code after the loop.
-        self.can_dump = epochs == [loader.epoch for loader in self._loaders]
+        self.can_dump = all(loader.epoch == epoch for loader, (epoch, _) in places.items())
+        self._spans_epochs |= not self.can_dump
+        if item is END and self.can_dump and any(not loader.position for loader in self._moved):
+            caution(
+                "The iterator given to run.iterate ended the loader's epoch before it gave its last item, so "
+                "a resume from that step would skip the code that follows the loop. Give the loader itself, "
+                "and group its batches in the loop's body, by its position."
+            )
+        self._moved = [it for it, place in places.items() if (it.epoch, it.position) != place]
         if has_changed and item is not END and not has_changed():
             warn(
                 "Taking an item from the iterator given to run.iterate changes nothing that is saved, so "

@@ -66,11 +66,11 @@ class Loop:
                     boundary.in_pass = False
                     feed.end(clean)
                 del item
-                last = feed.is_over()  # which may fetch the next batch
+                last, due = feed.is_over(), feed.wants_a_dump()  # which may fetch the next batch
                 recorder.after(count)
                 boundary.step_seconds = time.monotonic() - began
                 show(feed.count)
-                over = boundary.cross(Crossing.AFTER_STEP, last=last, due=feed.dumps_each_pass)
+                over = boundary.cross(Crossing.AFTER_STEP, last=last, due=due)
         if over:
             feed.finish()
 

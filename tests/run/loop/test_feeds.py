@@ -43,13 +43,47 @@ def test_the_code_after_an_epoch_runs_exactly_once(tmp_path, options):
     assert snapshots(tmp_path / "run") == snapshots(tmp_path / "straight")
 
 
+WRAPPERS = {
+    "its own enumerate": lambda loader: (batch for _, batch in loader.enumerate()),
+    "iter": iter,
+    "zip": lambda loader: (batch for batch, _ in zip(loader, itertools.count())),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_the_code_after_an_epoch_behind_another_iterator_runs_once_despite_its_save(tmp_path, wrap):
+    straight = by_epochs(tmp_path / "straight")
+    with pytest.raises(Died):
+        in_child(by_epochs, tmp_path / "run", 6, wrap)
+    assert by_epochs(tmp_path / "run", wrap=wrap) == straight
+    assert rows(tmp_path / "run") == rows(tmp_path / "straight")
+
+
+@pytest.mark.parametrize("kind", ["forever", "generator"])
+def test_an_iterator_that_goes_on_into_the_next_epoch_is_not_dumped_after_each(tmp_path, kind):
+    _, _, loader = set_up()
+    again = (batch for _ in itertools.count() for batch in loader)
+    with rs.Run(tmp_path) as run:
+        list(run.iterate(loader.forever() if kind == "forever" else again, steps=20))
+    assert list(snapshots(tmp_path).values()) == ([20] if kind == "forever" else [6, 20])
+
+
+def test_an_iterator_that_ends_the_epoch_before_its_last_item_gets_a_warning():
+    _, _, loader = set_up()
+    batches = iter(loader)
+    groups = iter(lambda: list(itertools.islice(batches, 4)), [])
+    with rs.Run() as run, pytest.warns(rs.ReprostateWarning, match="skip the code that follows the loop"):
+        assert [len(group) for group in run.iterate(groups)] == [4, 2]
+
+
 def test_an_epoch_behind_another_iterator_is_not_dumped_past_its_end(tmp_path):
     state, _, loader = set_up()
     with rs.Run(tmp_path) as run:
         assert len(list(run.iterate(enumerate(loader)))) == 6
-        assert snapshots(tmp_path) == {}
         state.info["after the epoch"] = True
-    assert rs.Snapshot(tmp_path / "snapshot/latest").info == {"after the epoch": True}
+    assert snapshots(tmp_path) == {0: 6}
+    state.load(tmp_path)
+    assert (loader.epoch, loader.position, state.info) == (0, 6, {})
 
 
 @pytest.mark.parametrize(

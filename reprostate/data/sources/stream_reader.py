@@ -101,8 +101,12 @@ class StreamReader:
         self._steering.repeat(range(self._mark["count"], self._mark["count"] + 1))
         with self.seeder.borrowed() as generators:
             self._seed(generators)
-            batch, samples, mark = self._read()
-            made = self.seeder.newcomers()
+            samples, mark = self._read()
+            # A run that never stopped has collated before, and so seeds what the collator made then.
+            is_late = opening and bool(self._mark["count"] or (self._lap and self._lasts))
+            batch, made = (
+                self._collated(samples, is_late) if "count" in mark else (None, self.seeder.newcomers())
+            )
             carried = self._carried()
             mark["generators"] = {path: get_state(generator) for path, generator in carried.items()}
         for path in made.keys() & carried.keys() & generators.keys():
@@ -112,13 +116,35 @@ class StreamReader:
             mark["remade"] = bool(made)
         elif opening and not _holds_more_than_counters(self._mark["now"]):
             self.seeder.note(f"{path} is made on first use" for path in made.keys() - generators.keys())
-        if opening and (self._mark["count"] or (self._lap and self._lasts)):  # a straight run had seeded it
+        elif made and not opening:  # a resumed run could not tell when it was made
             late = (path for path in made.keys() - generators.keys() if path.startswith("collate_fn"))
             self.seeder.note(f"{path} is made on first use" for path in late)
         self._mark = mark = self._mark | mark
         replayed = is_stateful(self.dataset) and not mark["done"] and not self._can_resume(mark)
         mark["checksum"] = fingerprint(samples) if replayed else None
         return batch
+
+    def _collated(self, samples: list[Any], is_late: bool) -> tuple[Any, dict[str, Generator]]:
+        """The batch, and the generators that have appeared, but for those of a collator that `is_late`."""
+        given = samples if self._width else samples[0]
+        if not is_late:
+            return self._collate(given), self.seeder.newcomers()
+        before, undo = fingerprint(samples), set_aside(self.seeder.generators().values())
+        batch, made = self._collate(given), self.seeder.newcomers()
+        late = {path: made.pop(path) for path in list(made) if path.startswith("collate_fn")}
+        if late and fingerprint(samples) != before:  # they cannot be collated again
+            self.seeder.note(f"{path} is made on first use" for path in late)
+        elif late:
+            for put_back in undo:
+                put_back()
+            first = _fingerprints(late)
+            self._seed(late)
+            batch, remade = self._collate(given), _fingerprints(self.seeder.newcomers())
+            unlike = (path for path in remade if remade[path] != first.get(path))
+            self.seeder.note(
+                f"{path} is made anew each time, with a seed that does not repeat" for path in unlike
+            )
+        return batch, made
 
     def _seed(self, generators: dict[str, Generator]) -> None:
         lap = f"{self._password} Epoch: {self._lap}"
@@ -147,7 +173,8 @@ class StreamReader:
             and id(generator) not in left_alone
         }
 
-    def _read(self) -> tuple[Any, list[Any], StreamMark]:
+    def _read(self) -> tuple[list[Any], StreamMark]:
+        """The mark has a count if the samples make a batch."""
         earlier = (width for until, width in self._mark.get("widths", ()) if self._mark["count"] < until)
         width = next(earlier, self._width or 1)
         samples, once = self._open() if self._samples is None else ([], self._mark["drawn_once"])
@@ -161,10 +188,9 @@ class StreamReader:
             mark |= {"done": True, "end": huggingface.between_laps(self._states.get())}
         elif is_stateful(self.dataset) and not self._lossy:
             mark["now"] = huggingface.settled(deepcopy(self.dataset.state_dict()))
-        if not samples or (self._drop_last and len(samples) < width):
-            return None, samples, mark
-        mark["count"] = self._mark["count"] + 1
-        return self._collate(samples if self._width else samples[0]), samples, mark
+        if samples and not (self._drop_last and len(samples) < width):
+            mark["count"] = self._mark["count"] + 1
+        return samples, mark
 
     def _open(self) -> tuple[list[Any], list[str]]:
         """Start iterating. Gives the samples read so far, and the generators drawn from to get the first."""

@@ -217,8 +217,7 @@ def test_a_script_of_stock_parts_resumes_with_no_warning(tmp_path, streaming):
         rows = datasets.Dataset.from_list([{"input_ids": it["input_ids"].tolist()} for it in tokens(20)])
         data = rows.to_iterable_dataset(2) if streaming else rows
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-        seed = None if streaming else 3  # a stream's loader warns of a generator that is made on first use
-        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=3)
         args = arguments(folder, neftune_noise_alpha=5, activation_checkpointing=True, **options)
         model = BERT(transformers.BertConfig(vocab_size=30, **sizes))
         trainer = Trainer(model, args, collator, data, rows.select(range(4)), processing_class=tokenizer)

@@ -3,10 +3,11 @@
 from .adapters.loaders import SAMPLER
 from .adapters.objects import FOREIGN, has_state_dict, register_adapter
 from .adapters.optimizers import is_optimizer, is_partitioned
-from .coverage import as_coverage
+from .coverage import Coverage, as_coverage
+from .loading import LoadPlan
 from .location import INFO
 from .model_parallel import check_copies, undividable
-from .ordinary import is_skipped
+from .ordinary import as_paths, is_skipped
 from .reach import is_handle, is_plain, leave_alone
 from .reduction import keep_local, require_registered_wrappers
 from .registry import Registry
@@ -16,8 +17,11 @@ __all__ = [
     "FOREIGN",
     "INFO",
     "SAMPLER",
+    "Coverage",
+    "LoadPlan",
     "Registry",
     "as_coverage",
+    "as_paths",
     "check_copies",
     "has_state_dict",
     "is_atom",

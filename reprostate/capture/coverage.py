@@ -10,13 +10,21 @@ _MOST = 4  # parts of one object that a suggestion lists
 
 @dataclass(frozen=True)
 class Coverage:
-    """With `new_settings`, a new setting holds under any name."""
-
     names: tuple[str, ...] = ()
-    new_settings: bool = False
+    new_settings: bool = False  # whether a new setting holds under any name
+    call: str | None = None  # where a script that never calls `state.load` gives the names: "Exact({})"
+    fixed: frozenset[str] = frozenset()  # objects that no name covers
 
     def covers(self, path: object) -> bool:
-        return bool(self.names) and any(is_within(str(path), name) for name in self.names)
+        return any(is_within(str(path), name) for name in self.names) and not self.is_fixed(path)
+
+    def is_fixed(self, path: object) -> bool:
+        return any(is_within(str(path), name) for name in self.fixed)
+
+    def advice(self, more: Iterable[str]) -> str:
+        """The end of a sentence, with the line to type."""
+        line = self.line(more)
+        return f"write\n  {self.call.format(line)}" if self.call else f"give state.load or rs.Run\n  {line}"
 
     def line(self, more: Iterable[str]) -> str:
         """The argument that covers these paths too."""
@@ -30,7 +38,9 @@ class Coverage:
         return f"changed={[*self.names, *outermost]!r}"
 
 
-def as_coverage(changed: Iterable[str] | None, new_settings: bool = False) -> Coverage:
+def as_coverage(changed: Iterable[str] | Coverage | None, new_settings: bool = False) -> Coverage:
+    if isinstance(changed, Coverage):
+        return changed
     names = tuple(changed) if isinstance(changed, Iterable) and not isinstance(changed, str) else (changed,)
     if changed is not None and not all(isinstance(it, str) and it for it in names):
         raise UsageError(

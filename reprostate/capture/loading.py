@@ -66,13 +66,13 @@ class LoadPlan:
         return tuple(dict.fromkeys(self._restore.changes))
 
     def remedy(self) -> str | None:
-        """The `changed=` that would let the misfits through, as far as any can."""
-        suggestions = self._restore.suggestions
-        direct = Coverage(
-            (*self._restore.coverage.names, *(name for name, parts in suggestions if not parts))
-        )
+        """Advice on the `changed=` that would let the misfits through, as far as any can."""
+        suggestions, coverage = self._restore.suggestions, self._restore.coverage
+        if any(coverage.is_fixed(name) for name, _ in suggestions):
+            return None
+        direct = Coverage((*coverage.names, *(name for name, parts in suggestions if not parts)))
         names = [name for name, parts in suggestions if not (parts and all(map(direct.covers, parts)))]
-        return self._restore.coverage.line(names) if names else None
+        return coverage.advice(names) if names else None
 
     def apply(self) -> Any:
         """Returns the streams' state, if they are to have it."""

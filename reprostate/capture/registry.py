@@ -52,9 +52,18 @@ class Registry:
         return {**self.objects, INFO: self.info}
 
     def add(
-        self, name: str, obj: Any, replace: bool, skip: Iterable[str] = (), by_attributes: bool = False
+        self,
+        name: str,
+        obj: Any,
+        replace: bool,
+        skip: Iterable[str] = (),
+        by_attributes: bool = False,
+        call: str | None = None,
     ) -> None:
-        """With `by_attributes` it is saved as a plain object, even if it has a `state_dict`."""
+        """With `by_attributes` it is saved as a plain object, even if it has a `state_dict`.
+
+        `call`, such as "Exact({})", is where a script that has not registered it can give `skip=`.
+        """
         if not isinstance(name, str) or name in ("", INFO):
             raise UsageError(f"register takes a name and then an object; {name!r:.60} cannot be a name.")
         if name in self.objects and not replace:
@@ -67,7 +76,7 @@ class Registry:
             if isinstance(obj, DataLoader) and obj is not old:
                 bind(obj, name)
                 undo.callback(unbind, obj)
-            self._admit(name, obj, skip, by_attributes)
+            self._admit(name, obj, skip, by_attributes, call)
             undo.pop_all()
         if self._just_loaded and SCHEDULER.accepts(obj):
             warn(
@@ -186,7 +195,9 @@ class Registry:
             return replace(tree, value=changes)
         return (tree, changes) if changes else tree
 
-    def _admit(self, name: str, obj: object, skip: Iterable[str], by_attributes: bool) -> None:
+    def _admit(
+        self, name: str, obj: object, skip: Iterable[str], by_attributes: bool, call: str | None
+    ) -> None:
         """Raise unless it can be saved, or else note how it is now."""
         capture = Capture(
             ADAPTERS, {**self.objects, name: obj}, Origins(self._streams), self._setup, packs=True
@@ -200,7 +211,7 @@ class Registry:
             raise UnsupportedStateError(
                 f"{name} is a {type_name(obj)}, which no load can change in place. {remedy}"
             )
-        with self._setup.adding(capture, name, as_patterns(capture, name, skip)) as baseline:
+        with self._setup.adding(capture, name, as_patterns(capture, name, skip), call) as baseline:
             # A module may still be on the meta device.
             if adapter not in (MODULE, AVERAGE, OPTIMIZER, PARTITION) and not isinstance(obj, DataLoader):
                 with _only_unsupported():

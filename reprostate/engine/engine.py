@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import live, ranks
-from ..capture import Registry, as_coverage, check_copies, undividable
+from ..capture import Coverage, LoadPlan, Registry, as_coverage, check_copies, undividable
 from ..errors import MismatchError, UsageError, columns, warn
 from ..layout import Layout
 from ..observers import Dump, Load, observers
@@ -152,7 +152,7 @@ class Engine:
         key: Secret | None = None,
         only: Iterable[str] | None = None,
         reshard: bool = False,
-        changed: Iterable[str] | None = None,
+        changed: Iterable[str] | Coverage | None = None,
         new_settings: bool = False,
         opened: AbstractContextManager[Reader] | None = None,
     ) -> Load:
@@ -171,17 +171,7 @@ class Engine:
                 if load.whole:
                     self.clock.require_outside("load")
                 plan = self.registry.plan(reader, names, coverage)
-                if misfits := self._misfits(reader, plan.names, load.whole, reshard) + plan.misfits:
-                    raise MismatchError(
-                        f"{reader.path!r} does not fit what is registered; nothing was changed.\n"
-                        f"{columns(misfits)}\n"
-                        "To restore part of a snapshot, use state.load(path, only=[...])."
-                        + (
-                            f"\nIf the script was changed on purpose, give state.load or rs.Run\n  {line}"
-                            if (line := plan.remedy())
-                            else ""
-                        )
-                    )
+                self._require_fit(reader, plan, load.whole, reshard, has_options=not coverage.call)
             reader.fetch(plan.wanted, team)
             with team.together(), self.streams.preserved():
                 reader.check(plan.wanted)
@@ -200,12 +190,26 @@ class Engine:
         self.registry.settle()
         self._rounding.training_begins()
 
-    def _misfits(self, reader: Reader, names: list[str], whole: bool, reshard: bool) -> list[tuple[str, str]]:
+    def _require_fit(
+        self, reader: Reader, plan: LoadPlan, whole: bool, reshard: bool, has_options: bool
+    ) -> None:
+        """`has_options` tells whether the script can give `only=` and `reshard=`."""
         misfits = self.clock.misfits(reader.header) if whole else []
         for name, both in () if reshard else self.layout.differences(reader.header, reader.world_size):
             if whole or reader.world_size != ranks.world_size():
-                misfits.append((name, f"{both}; pass reshard=True to go on, not bit-identically"))
-        return misfits + undividable(reader, names)
+                misfits.append(
+                    (name, both + "; pass reshard=True to go on, not bit-identically" * has_options)
+                )
+        if misfits := misfits + undividable(reader, plan.names) + plan.misfits:
+            lines = [
+                f"{reader.path!r} does not fit what is registered; nothing was changed.",
+                columns(misfits),
+            ]
+            if has_options:
+                lines.append("To restore part of a snapshot, use state.load(path, only=[...]).")
+            if advice := plan.remedy():
+                lines.append(f"If the script was changed on purpose, {advice}")
+            raise MismatchError("\n".join(lines))
 
     def _warn_of_other_bits(self, reader: Reader, whole: bool) -> None:
         differences = self.layout.differences(reader.header, reader.world_size)

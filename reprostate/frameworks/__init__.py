@@ -9,24 +9,41 @@ from .carried import (
     load_beside,
     load_inside,
     open_carried,
+    way_on,
 )
-from .demands import require_engine, require_loader
+from .demands import refusal, require_engine, require_loader
+from .files import (
+    UNFINISHED,
+    finish_replacing,
+    is_being_replaced,
+    on_first_rank,
+    replacing_file,
+    replacing_folder,
+)
 from .holdings import tensors_in, tensors_in_files
 from .roster import Roster, frozen_parameters
 
 __all__ = [
     "KEY",
+    "UNFINISHED",
     "Roster",
     "dump_beside",
     "dump_inside",
+    "finish_replacing",
     "frozen_parameters",
     "has_snapshot_beside",
+    "is_being_replaced",
     "is_checkpoint",
     "load_beside",
     "load_inside",
+    "on_first_rank",
     "open_carried",
+    "refusal",
+    "replacing_file",
+    "replacing_folder",
     "require_engine",
     "require_loader",
     "tensors_in",
     "tensors_in_files",
+    "way_on",
 ]

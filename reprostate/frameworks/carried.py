@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from .. import live, ranks
+from ..capture import Coverage
 from ..errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, warn
 from ..observers import Load
 from ..snapshot import (
@@ -45,13 +46,15 @@ def has_snapshot_beside(folder: PathLike) -> bool:
     return is_snapshot(_beside(folder))
 
 
-def load_beside(folder: PathLike, **options: Any) -> Load | None:
+def load_beside(folder: PathLike, changed: Coverage | None = None) -> Load | None:
     """Call it after the framework's own load. It warns, and returns None, if there is no snapshot."""
     if not ranks.team("state").broadcast(has_snapshot_beside(folder)):
         _warn_of_none(folder)
         return None
-    with _way_on(f"the folder {KEY!r}"):
-        return live.require_engine().load(folder, opened=_open_beside(folder, collective=True), **options)
+    with way_on("folder"):
+        return live.require_engine().load(
+            folder, opened=_open_beside(folder, collective=True), changed=changed
+        )
 
 
 def dump_inside(
@@ -74,25 +77,26 @@ def dump_inside(
     live.require_engine().dump(path, notes=notes, write=write)
 
 
-def load_inside(path: PathLike, checkpoint: Mapping[str, Any], **options: Any) -> Load | None:
+def load_inside(
+    path: PathLike, checkpoint: Mapping[str, Any], changed: Coverage | None = None
+) -> Load | None:
     """As `load_beside`. Every rank has the whole `checkpoint`, which came from `path`."""
     if KEY not in checkpoint:
         _warn_of_none(path)
         return None
-    with _way_on(f"the entry {KEY!r}"):
-        return live.require_engine().load(path, opened=_open_inside(path, checkpoint), **options)
+    with way_on("entry"):
+        return live.require_engine().load(path, opened=_open_inside(path, checkpoint), changed=changed)
 
 
 @contextmanager
-def _way_on(snapshot: str) -> Iterator[None]:
-    """Replace the advice of a mismatch, which names `state.load`: these scripts never call that."""
+def way_on(kind: str) -> Iterator[None]:
+    """Add the last resort to a mismatch. `kind` is what holds the snapshot: a folder or an entry."""
     try:
         yield
     except MismatchError as error:
-        cause = "\n".join(line for line in str(error).splitlines() if "state.load(" not in line)
         raise MismatchError(
-            f"{cause}\nTo go on from the framework's own state, not exactly, remove {snapshot} from the "
-            "checkpoint."
+            f"{error}\nTo go on from the framework's own state, not exactly, remove the {kind} {KEY!r} "
+            "from the checkpoint."
         ) from None
 
 

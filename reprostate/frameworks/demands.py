@@ -5,16 +5,23 @@ from typing import Any, cast
 from .. import live
 from ..data import DataLoader
 from ..engine import Engine
-from ..errors import UsageError
+from ..errors import UnsupportedStateError, UsageError
 
 
-def require_engine(where: str) -> Engine:
-    """`where` completes the advice, as in "before the model is built"."""
+def refusal(what: str, why: str) -> UnsupportedStateError:
+    return UnsupportedStateError(f"A run with {what} cannot be resumed exactly: {why}.")
+
+
+def require_engine() -> Engine:
     if (engine := live.engine()) is None:
         raise UsageError(
-            f"There is no State, so nothing could be resumed exactly. Add this line {where}:\n"
+            "There is no State, so nothing could be resumed exactly. Add this line before the model is "
+            "built, in place of the framework's seeding:\n"
             "  rs.State(seed=7)  # after `import reprostate as rs`; any int or str is a seed"
         )
+    if engine.layout.replicas or engine.layout.group:
+        argument = "replicas" if engine.layout.replicas else "data_parallel"
+        raise refusal(f"State({argument}=...)", "the framework divides the batches. Leave that argument out")
     return engine
 
 

@@ -1,5 +1,6 @@
 """Exact resumes for a script that uses accelerate: `attach(accelerator)`."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -10,17 +11,18 @@ from accelerate import Accelerator
 from ..capture import leave_alone
 from ..errors import SnapshotNotFoundError, UsageError, warn
 from ..frameworks import (
+    UNFINISHED,
     Roster,
     dump_beside,
+    finish_replacing,
     frozen_parameters,
     load_beside,
-    require_engine,
+    replacing_folder,
     require_loader,
     tensors_in_files,
 )
 from ..observers import observers, subscribe
 from ..snapshot import PathLike, normalise
-from .huggingface.folders import UNFINISHED, finish_replacing, replacing
 from .huggingface.gradients import SpentGradients
 from .huggingface.loaders import for_evaluation
 from .huggingface.numbered import newest_checkpoint, numbered
@@ -30,24 +32,33 @@ from .huggingface.support import add_optimizer, require_supported
 __all__ = ["attach", "newest_checkpoint"]
 
 
-def attach(accelerator: Accelerator) -> Accelerator:
+def attach(
+    accelerator: Accelerator, *, changed: Sequence[str] | None = None, skip: Sequence[str] = ()
+) -> Accelerator:
     """Make `prepare` register what it prepares, and `save_state` and `load_state` carry the State.
 
     Call it before `prepare`. It returns the same object, whose class is now a subclass of what it was.
+
+    Args:
+        accelerator: The script's own.
+        changed: What the script has changed on purpose, such as `["optimizer"]`, as for `State.load`.
+        skip: Attributes that are not to be saved, such as `["model.cache"]`.
 
     Raises:
         UsageError: There is no State.
         UnsupportedStateError: The accelerator is set up for something that cannot be exact.
     """
     if not isinstance(accelerator, _Attached):
-        roster = Roster(require_engine("before the model is built"))
-        require_supported(accelerator, roster.engine)
+        roster = Roster("attach(accelerator, {})", changed, skip)
+        require_supported(accelerator)
         # accelerate has no hook in `prepare`, and none after a save or a load.
         accelerator.__class__ = _attached(accelerator.__class__)
         leave_alone(Accelerator)
         accelerator.exact = _Record(roster)
         if not any(isinstance(it, Activator) for it in observers()):
             subscribe(Activator())
+    elif changed or skip:
+        raise UsageError("This accelerator is attached already. Give changed= and skip= to the first call.")
     return accelerator
 
 
@@ -135,7 +146,7 @@ class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotat
         with place as (folder, workshop):
             for observer in observers():
                 observer.before_writing(str(folder), "saves its state in")
-            with replacing(folder, workshop) as draft:
+            with replacing_folder(folder, workshop) as draft:
                 with exact.engine.streams.preserved():  # the script's hooks may draw
                     super().save_state(str(draft), *args, **kwargs)
                 self.wait_for_everyone()
@@ -163,7 +174,7 @@ class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotat
             )
         exact.engine.end_setup()  # what accelerate loads is not a part of it
         super().load_state(str(folder), *args, **kwargs)
-        if load_beside(folder):
+        if load_beside(folder, exact.roster.coverage):
             self.sync_gradients, project.iteration = exact.progress["sync_gradients"], exact.progress["saves"]
             exact.gradients.cleared = exact.progress["spent"]
             for loader in exact.loaders:
@@ -172,4 +183,5 @@ class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotat
     def _require_prepared(self) -> _Record:
         if not self.exact.models:
             raise UsageError("No model was prepared after attach(accelerator). Call attach before prepare.")
+        self.exact.roster.check_skip()
         return self.exact

@@ -9,14 +9,13 @@ import transformers
 from transformers.trainer_utils import TrainOutput, has_length
 
 from ..data import DataLoader
-from ..engine import Engine
 from ..errors import UsageError
-from ..frameworks import require_engine, require_loader
+from ..frameworks import Roster, require_engine, require_loader
 from ..observers import observers
 from ..snapshot import PathLike
 from .huggingface.checkpoints import chosen
 from .huggingface.loaders import for_evaluation, for_training
-from .huggingface.support import refuse, require_supported
+from .huggingface.support import require_supported
 from .huggingface.training import Training
 
 __all__ = ["ExactMixin", "Seq2SeqTrainer", "Trainer"]
@@ -30,7 +29,13 @@ else:
 class ExactMixin(_Base):
     """Makes a subclass of transformers' `Trainer` resume exactly. It must come first among the bases.
 
-    ```py
+    ```python
+    import transformers
+    from reprostate.integrations.transformers import ExactMixin
+
+    class MyTrainer(transformers.Trainer):
+        pass
+
     class ExactTrainer(ExactMixin, MyTrainer):
         pass
     ```
@@ -48,28 +53,29 @@ class ExactMixin(_Base):
         resume_from_checkpoint: PathLike | bool | None = None,
         trial: Any = None,
         *args: Any,
+        changed: Sequence[str] | None = None,
         skip: Sequence[str] = (),
         **kwargs: Any,
     ) -> TrainOutput:
         """With `resume_from_checkpoint=True`, go on from the newest whole checkpoint, if there is one.
 
-        `skip` is that of `State.register`, for the attributes of the callbacks and of your subclass.
+        Args:
+            changed: What the script has changed on purpose, such as `["optimizer"]`, as for `State.load`.
+            skip: Attributes that are not to be saved, such as `["model.cache"]`.
         """
-        engine, options = _engine(), self.args
-        require_supported(self.accelerator, engine)
-        refuse(
-            {
-                "FSDP": options.fsdp,
-                "hyperparameter_search": trial is not None,
-                "auto_find_batch_size": options.auto_find_batch_size,
-                "ignore_data_skip": options.ignore_data_skip,
-                "save_only_model": options.save_only_model and options.save_strategy != "no",
-            }
+        roster, options = Roster("trainer.train(..., {})", changed, skip), self.args
+        require_supported(
+            self.accelerator,
+            FSDP=options.fsdp,
+            hyperparameter_search=trial is not None,
+            auto_find_batch_size=options.auto_find_batch_size,
+            ignore_data_skip=options.ignore_data_skip,
+            save_only_model=options.save_only_model and options.save_strategy != "no",
         )
         for observer in observers():
             observer.before_writing(str(options.output_dir), "saves its checkpoints in")
         checkpoint = chosen(resume_from_checkpoint, str(options.output_dir))
-        self._training = Training(self, engine, checkpoint, skip)
+        self._training = Training(self, roster, checkpoint)
         try:
             output = super().train(checkpoint, trial, *args, **kwargs)
         finally:
@@ -81,15 +87,15 @@ class ExactMixin(_Base):
         stock, options = super().get_train_dataloader(), self.args
         if isinstance(stock, DataLoader) or not isinstance(stock, torch.utils.data.DataLoader):
             return require_loader(stock, "What get_train_dataloader returns")
-        seed = f"{_engine().clock.seed} {options.seed if options.data_seed is None else options.data_seed}"
-        return DataLoader(**for_training(stock), seed=seed)
+        seed = options.seed if options.data_seed is None else options.data_seed
+        return DataLoader(**for_training(stock), seed=f"{require_engine().clock.seed} {seed}")
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The first to see the loader, even one from a subclass, and before its length is taken."""
         if not (training := self._training):
             return super().set_initial_training_values(args, dataloader)
-        events = training.events
-        events.loader = training.roster.add("train", require_loader(dataloader, "The training loader"))
+        events, loader = training.events, require_loader(dataloader, "The training loader")
+        events.loader = training.roster.add("train", loader, is_fixed=True)  # the Trainer counts batches
         values: Any = super().set_initial_training_values(args, dataloader)
         _, updates, _, _, _, batches, _ = values
         events.batches_in_epoch = batches
@@ -137,11 +143,11 @@ class ExactMixin(_Base):
         return for_evaluation(super().get_test_dataloader(*args, **kwargs))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with _engine().clock.isolated("evaluate", per_rank=True):
+        with require_engine().clock.isolated("evaluate", per_rank=True):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with _engine().clock.isolated("predict", per_rank=True):
+        with require_engine().clock.isolated("predict", per_rank=True):
             return super().predict(*args, **kwargs)
 
 
@@ -151,7 +157,3 @@ class Trainer(ExactMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(ExactMixin, transformers.Seq2SeqTrainer):
     """transformers' `Seq2SeqTrainer`, with `ExactMixin`."""
-
-
-def _engine() -> Engine:
-    return require_engine("before the model is built")

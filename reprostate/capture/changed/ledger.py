@@ -214,6 +214,6 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
         ]
         more = f"; {len(ignored) - _SHOWN} more settings differ" if len(ignored) > _SHOWN else ""
         restore.remarks.append(
-            f"{'; '.join(values)}{more}. The stored run's settings go on. For the new ones to hold, give "
-            f"state.load or rs.Run\n  {coverage.line([first.path])}"
+            f"{'; '.join(values)}{more}. The stored run's settings go on. For the new ones to hold, "
+            f"{coverage.advice([first.path])}"
         )

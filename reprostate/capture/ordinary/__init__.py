@@ -6,7 +6,7 @@ Together those notes are a `baseline`. `changes` turns what differs from it into
 """
 
 from .setup import SetUp
-from .skipping import as_patterns, is_skipped
+from .skipping import as_paths, as_patterns, is_skipped
 from .survey import Baseline
 
-__all__ = ["Baseline", "SetUp", "as_patterns", "is_skipped"]
+__all__ = ["Baseline", "SetUp", "as_paths", "as_patterns", "is_skipped"]

@@ -27,6 +27,7 @@ class _Entry:
     baseline: Baseline
     is_final: bool = False
     is_from_register: bool = True
+    call: str | None = None  # where the script gives `skip`, if not to `register`
     prepared: list[str] = field(default_factory=list)  # paths that set-up changed after `register`
     told: set[Slot] = field(default_factory=set)  # unsaved slots that need no warning, or have had it
 
@@ -40,11 +41,14 @@ class SetUp:
         self.is_over = self._has_trained = False
 
     @contextmanager
-    def adding(self, capture: Capture, name: str, skip: tuple[str, ...]) -> Iterator[Baseline]:
+    def adding(
+        self, capture: Capture, name: str, skip: tuple[str, ...], call: str | None
+    ) -> Iterator[Baseline]:
         """The object is added unless the block raises."""
         baseline, entries = survey(capture, name, skip), dict(self._entries)
-        _require_within_reach(name, baseline)
-        self._entries[name], self._labels = _Entry(capture.objects[name], skip, baseline, self.is_over), None
+        entry = _Entry(capture.objects[name], skip, baseline, self.is_over, call=call)
+        _require_within_reach(name, entry)
+        self._entries[name], self._labels = entry, None
         try:
             yield baseline
         except BaseException:
@@ -108,7 +112,7 @@ class SetUp:
     def before_dump(self, capture: Capture) -> None:
         for name, entry in self._current(capture):
             entry.is_final = True
-            _require_within_reach(name, entry.baseline)
+            _require_within_reach(name, entry)
 
     def plain_changes(self, capture: Capture, name: str) -> dict[str, Tagged]:
         return capture_changes(capture, name, self._entries[name].baseline, plain_only=True)[0]
@@ -117,7 +121,7 @@ class SetUp:
         """The object's changes, and what a load needs to know of its baseline."""
         entry = self._entries[name]
         trees, unsaved = capture_changes(capture, name, entry.baseline)
-        _warn_of([it for it in unsaved if it.reason and it.slot not in entry.told])
+        _warn_of([it for it in unsaved if it.reason and it.slot not in entry.told], entry.call)
         entry.told.update(it.slot for it in unsaved if it.reason)
         facts = {"from_register": entry.is_from_register, "prepared": entry.prepared}
         return trees, facts | {"unsaved": sorted(it.slot for it in unsaved)}
@@ -150,26 +154,27 @@ class SetUp:
             yield name, self._entries[name]
 
 
-def _require_within_reach(name: str, baseline: Baseline) -> None:
-    for watched in baseline.out_of_reach:
+def _require_within_reach(name: str, entry: _Entry) -> None:
+    for watched in entry.baseline.out_of_reach:
         place = location(name, watched, "")
         raise unsupported(
             place,
             f"of type {type_name(watched.holder.value)}, whose state is outside Python",
             f"Call rs.register_adapter for the class of {name}. If training does not change this part, "
-            f"{skip_advice([place])}.",
+            f"{skip_advice([place], entry.call)}",
         )
 
 
-def _warn_of(unsaved: list[Unsaved]) -> None:
+def _warn_of(unsaved: list[Unsaved], call: str | None) -> None:
     """One warning for the same attribute of many objects of one class."""
     alike: defaultdict[object, list[Unsaved]] = defaultdict(list)
     for each in unsaved:
         alike[each.owner, each.place.path[-1]].append(each)
     for first, *rest in alike.values():
         others = f" The same holds in {len(rest)} more objects of its class." if rest else ""
+        advice = skip_advice([it.place for it in (first, *rest)], call)
         caution(
             f"{first.place} has changed since set-up, and a resume would lose that: {first.reason}{others} "
             "Make the object in set-up and choose it in training, or call rs.register_adapter for its "
-            f"class. If the run does not depend on it, {skip_advice([it.place for it in (first, *rest)])}."
+            f"class. If the run does not depend on it, {advice}"
         )

@@ -12,12 +12,16 @@ from ..location import Location
 from ..walks import Capture
 
 
-def as_patterns(capture: Capture, name: str, skip: Iterable[str]) -> tuple[str, ...]:
-    """Raises for what is no path, and for a part that would be saved all the same."""
+def as_paths(skip: Iterable[str]) -> tuple[str, ...]:
     patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
     if not all(isinstance(it, str) and it for it in patterns):
         raise UsageError(f'skip is a list of paths, such as ["cache", "encoder.timer"], not {skip!r:.80}.')
-    root, paths = capture.objects[name], tuple(map(str, patterns))
+    return tuple(map(str, patterns))
+
+
+def as_patterns(capture: Capture, name: str, skip: Iterable[str]) -> tuple[str, ...]:
+    """Raises for what is no path, and for a part that would be saved all the same."""
+    root, paths = capture.objects[name], as_paths(skip)
     kind = getattr(capture.adapter_for(root), "kind", None)
     if paths and kind in ("object", "foreign", "tensor", "generator", "scaler"):
         raise UsageError(f"{name} is not saved by its attributes, so none can be skipped. Leave out skip=.")
@@ -44,9 +48,12 @@ def is_skipped(skip: Iterable[str], keys: Iterable[Any]) -> bool:
     return any(path == pattern or fnmatchcase(path, pattern) for pattern in skip)
 
 
-def skip_advice(places: list[Location]) -> str:
-    """For places that all end in the same attribute."""
+def skip_advice(places: list[Location], call: str | None) -> str:
+    """The end of a sentence, for places that all end in the same attribute. `call` is that of `add`."""
     paths = [".".join(map(str, place.path[1:])) for place in places]
     if len(paths) > 3:
         paths = [*(it for it in paths if "." not in it), f"*.{places[0].path[-1]}"]
-    return f"pass skip={paths!r} where {places[0].path[0]!r} is registered"
+    name = places[0].path[0]
+    if call:
+        return "write\n  " + call.format(f"skip={[f'{name}.{it}' for it in paths]!r}")
+    return f"pass skip={paths!r} where {name!r} is registered."

@@ -9,8 +9,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ... import ranks
 from ...errors import SnapshotNotFoundError
+from ...frameworks import on_first_rank
 from ...snapshot import PathLike, normalise
-from .folders import on_first_rank
 
 
 def chosen(request: PathLike | bool | None, output_dir: str) -> str | None:

@@ -29,7 +29,6 @@ Control = TrainerControl
 class Progress:
     """What `TrainerState` does not say."""
 
-    accumulation: int
     is_open: bool = False
     is_save_unseen: bool = False  # by callbacks that have an `on_save`
     stopped_early: bool = False  # by an evaluation; any other stop is an interruption

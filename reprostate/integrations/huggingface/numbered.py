@@ -9,8 +9,8 @@ from pathlib import Path
 from accelerate.utils import ProjectConfiguration
 
 from ...errors import UsageError
+from ...frameworks import UNFINISHED, is_being_replaced, on_first_rank
 from ...snapshot import PathLike, normalise
-from .folders import UNFINISHED, is_being_replaced, on_first_rank
 
 
 def newest_checkpoint(folder: PathLike) -> Path | None:

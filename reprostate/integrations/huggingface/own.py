@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
@@ -23,7 +23,7 @@ _YEAR = 365 * 24 * 3600
 class OwnState:
     """Registered as "trainer". Like the attributes of a module, these may lead to a tokenizer or a writer."""
 
-    def __init__(self, trainer: Any, roster: Roster, skip: Sequence[str]) -> None:
+    def __init__(self, trainer: Any, roster: Roster) -> None:
         self._trainer, self._roster, self._holder = trainer, roster, nn.Module()
         self.callbacks: list[TrainerCallback] = [
             it
@@ -33,7 +33,7 @@ class OwnState:
         self._fixed = vars(self._holder) | {"callbacks": self.callbacks}
         self._readings: list[tuple[TrainerCallback, str, Any]] = []
         self.before_dump()
-        roster.add("trainer", self._holder, skip=skip)
+        roster.add("trainer", self._holder)
 
     @contextmanager
     def beginning(self) -> Iterator[None]:

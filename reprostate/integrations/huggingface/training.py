@@ -1,6 +1,6 @@
 """One call of `Trainer.train`: what it registers, loads and dumps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from ... import ranks
 from ...capture import leave_alone
-from ...engine import Engine
 from ...errors import MismatchError
 from ...frameworks import (
     KEY,
@@ -21,6 +20,7 @@ from ...frameworks import (
     has_snapshot_beside,
     load_beside,
     tensors_in_files,
+    way_on,
 )
 from .checkpoints import begin_saving
 from .events import Events, Progress
@@ -36,17 +36,17 @@ _UNRELIABLE = (KEY, "rng_state")
 class Training:
     _own: OwnState
 
-    def __init__(self, trainer: Any, engine: Engine, checkpoint: str | None, skip: Sequence[str]) -> None:
-        self.trainer, self.engine, self.checkpoint, self._skip = trainer, engine, checkpoint, skip
+    def __init__(self, trainer: Any, roster: Roster, checkpoint: str | None) -> None:
+        self.trainer, self.roster, self.engine, self.checkpoint = trainer, roster, roster.engine, checkpoint
         leave_alone(Trainer, TrainerControl, TrainerState, TrainingArguments, Accelerator)
-        self.roster = Roster.succeeding(engine)
-        self.progress = Progress(trainer.args.gradient_accumulation_steps)
+        roster.succeed()
+        self.progress = Progress()
         self.losses = LossSums(torch.zeros((), device=trainer.args.device))
-        self.resumed_at = 0
+        self.resumed_at, self._accumulation = 0, trainer.args.gradient_accumulation_steps
         self._frozen: list[torch.nn.Parameter] = []
         self._folder: Path | None = None
         self._stock = trainer.callback_handler
-        self.events = Events(self._stock, engine, self.progress, self._beginning, self._saved)
+        self.events = Events(self._stock, self.engine, self.progress, self._beginning, self._saved)
         trainer.callback_handler = self.events
         # The run has had its first evaluation, and its callbacks are restored in place and in order.
         is_exact = checkpoint is not None and has_snapshot_beside(checkpoint)
@@ -93,7 +93,8 @@ class Training:
 
     def _dump(self, folder: Path, held: object) -> None:
         self._own.before_dump()
-        dump_beside(folder, held, supplied=[it for it in self._frozen if not it.requires_grad])
+        notes = {"accumulation": self._accumulation}
+        dump_beside(folder, held, notes, supplied=[it for it in self._frozen if not it.requires_grad])
         self._folder = folder
 
     def _saved(self) -> None:
@@ -112,29 +113,28 @@ class Training:
         roster.add("model", trainer.model_wrapped)
         roster.add("progress", self.progress)
         roster.add("losses", self.losses)
-        self._own = OwnState(trainer, roster, self._skip)
+        self._own = OwnState(trainer, roster)
         with self._own.beginning():
             yield
+        roster.check_skip()
         self._frozen, self.resumed_at = frozen_parameters(trainer.model), trainer.state.global_step
         if self.checkpoint is not None and self._load(self.checkpoint):
             self._own.after_load()
             self.events.keep_streams()
-        self.engine.clock.torn = None  # whatever an earlier training left half done is this one's set-up
         self.engine.registry.settle()  # what `on_epoch_begin` changes is training already
         self.engine.clock.go_on()
 
     def _load(self, checkpoint: str) -> bool:
-        accumulation = self.progress.accumulation
-        if not load_beside(checkpoint):
+        if not (load := load_beside(checkpoint, self.roster.coverage)):
             self._take_over(self.resumed_at)
             return False
         self._folder = Path(checkpoint)
-        if self.progress.accumulation != accumulation:
-            raise MismatchError(
-                f"{checkpoint!r} was saved with gradient_accumulation_steps={self.progress.accumulation}, "
-                f"not {accumulation}. To go on from the Trainer's own files, not exactly, remove the folder "
-                f"{KEY!r} from the checkpoint."
-            )
+        with way_on("folder"):
+            if (saved := load.notes["accumulation"]) != self._accumulation:
+                raise MismatchError(
+                    f"{checkpoint!r} was saved with gradient_accumulation_steps={saved}, not "
+                    f"{self._accumulation}."
+                )
         return True
 
     def _take_over(self, step: int) -> None:
@@ -143,4 +143,4 @@ class Training:
         self.losses.logged_at = self.losses.since = step
         epoch, update = divmod(step, self.events.updates_in_epoch or step + 1)
         self.events.loader.epoch = epoch
-        skip(self.events.loader, update * self.progress.accumulation)
+        skip(self.events.loader, update * self._accumulation)

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from ... import live
 from ...data import is_epoch_used_up
 from ...errors import UsageError, warn
-from ...frameworks import require_engine
+from ...frameworks import Roster
 from ...internals import lightning as loops
 from ...observers import Observer, subscribed
 from .fit import Fit
@@ -32,14 +32,14 @@ class Exact(Callback, Observer):
     of the State, and validation runs in `state.isolated`.
 
     Args:
-        skip: Attributes of the module, the data module and the callbacks that are not to be saved, as for
-            `State.register`.
+        changed: What the script has changed on purpose, such as `["optimizer"]`, as for `State.load`.
+        skip: Attributes that are not to be saved, such as `["model.cache"]`.
     """
 
     _fit: Fit
 
-    def __init__(self, *, skip: Sequence[str] = ()) -> None:
-        self._skip = [skip] if isinstance(skip, str) else list(skip)
+    def __init__(self, *, changed: Sequence[str] | None = None, skip: Sequence[str] = ()) -> None:
+        self._changed, self._skip = changed, skip
         self._fitting = self.is_at_rest = self._in_step = self._updated = self._interrupted = False
         self._cleanup, self._validation = ExitStack(), ExitStack()
         self._savers: list[ModelCheckpoint] = []
@@ -49,7 +49,7 @@ class Exact(Callback, Observer):
         if stage != "fit":
             return
         check_trainer(trainer, module)
-        engine = require_engine("before the module is built, in place of seed_everything")
+        roster = Roster("Exact({})", self._changed, self._skip)
         self._savers = [it for it in trainer.callbacks if isinstance(it, callbacks.ModelCheckpoint)]  # type: ignore[misc]
         if not all(isinstance(saver, ModelCheckpoint) for saver in self._savers):
             raise UsageError(
@@ -57,11 +57,11 @@ class Exact(Callback, Observer):
                 f"callbacks, with the same arguments:\n{_IMPORT}"
             )
         trainer.callbacks = [self, *(it for it in trainer.callbacks if it is not self)]
-        self._fit = Fit(trainer, module, engine, self._skip)
+        self._fit = Fit(trainer, module, roster)
         self._fitting, self.is_at_rest = True, False
         self._cleanup.enter_context(subscribed(self))
         if _SAMPLER_SEED not in os.environ:
-            os.environ[_SAMPLER_SEED] = str(zlib.crc32(str(engine.clock.seed).encode()))
+            os.environ[_SAMPLER_SEED] = str(zlib.crc32(str(roster.engine.clock.seed).encode()))
             self._cleanup.callback(os.environ.pop, _SAMPLER_SEED, None)
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:

@@ -1,14 +1,13 @@
 """Write a checkpoint whole or not at all, and with every tensor that its snapshot refers to."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
-from ...frameworks import KEY, tensors_in
-from ...snapshot import is_url, normalise, store_at
+from ...frameworks import KEY, replacing_file, tensors_in
+from ...snapshot import is_url, normalise
 
 
 class WholeCheckpointIO(CheckpointIO):
@@ -26,7 +25,9 @@ class WholeCheckpointIO(CheckpointIO):
         if type(self.inner) is not TorchCheckpointIO or storage_options or is_url(normalise(path)):
             self.inner.save_checkpoint(checkpoint, path, storage_options=storage_options)
         else:
-            _replace(Path(normalise(path)), checkpoint)
+            # Lightning writes in the system's temporary folder, and a move from another disk is a copy.
+            with replacing_file(Path(normalise(path))) as draft, draft.open("wb") as file:
+                torch.save(checkpoint, file)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.inner.load_checkpoint(*args, **kwargs)
@@ -36,18 +37,3 @@ class WholeCheckpointIO(CheckpointIO):
 
     def teardown(self) -> None:
         self.inner.teardown()
-
-
-def _replace(path: Path, checkpoint: dict[str, Any]) -> None:
-    """Lightning writes in the system's temporary folder, and a move from another disk is a copy in place."""
-    folder, partial = store_at(path.parent), path.with_name(f".{path.name}.partial")
-    folder.create()
-    try:
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder.sync()

@@ -6,10 +6,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities import CombinedLoader
 
-from ...errors import UsageError
-from ...frameworks import require_loader
+from ...frameworks import refusal, require_loader
 from ...internals.lightning import trains_in_children, validates_by_time
-from ...layout import layout
 
 _STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
 _CALLBACKS = {
@@ -20,33 +18,27 @@ _CALLBACKS = {
 }
 
 
-def refuse(what: str, why: str) -> UsageError:
-    return UsageError(f"A run with {what} cannot be resumed exactly: {why}.")
-
-
 def check_trainer(trainer: Any, module: LightningModule) -> None:
     strategy = trainer.strategy
     if not isinstance(strategy, _STRATEGIES) or isinstance(strategy, strategies.DeepSpeedStrategy):
-        raise refuse(type(strategy).__name__, 'use one device, or strategy="ddp"')
+        raise refusal(type(strategy).__name__, 'use one device, or strategy="ddp"')
     if trains_in_children(trainer):
-        raise refuse("ddp_spawn, ddp_fork or ddp_notebook", 'the State stays behind. Pass strategy="ddp"')
-    if layout().replicas:
-        raise refuse("State(replicas=...)", "Lightning divides the batches itself. Leave that argument out")
+        raise refusal("ddp_spawn, ddp_fork or ddp_notebook", 'the State stays behind. Pass strategy="ddp"')
     if validates_by_time(trainer):
-        raise refuse("a val_check_interval in time", "it depends on the clock. Give it in batches")
+        raise refusal("a val_check_interval in time", "it depends on the clock. Give it in batches")
     for callback in trainer.callbacks:
         for kind, why in _CALLBACKS.items():
             if isinstance(callback, kind):
-                raise refuse(type(callback).__name__, why)
+                raise refusal(type(callback).__name__, why)
     if trainer.reload_dataloaders_every_n_epochs > 1:
-        raise refuse("reload_dataloaders_every_n_epochs above 1", "Lightning counts anew. Pass 0 or 1")
+        raise refusal("reload_dataloaders_every_n_epochs above 1", "Lightning counts anew. Pass 0 or 1")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
-        raise refuse("training_step(dataloader_iter)", "it may hold batches back. Take `batch` instead")
+        raise refusal("training_step(dataloader_iter)", "it may hold batches back. Take `batch` instead")
 
 
 def check_training_loader(loader: object) -> None:
     if isinstance(loader, list | tuple | dict):
-        raise refuse("several training loaders", "join their datasets in one rs.DataLoader")
+        raise refusal("several training loaders", "join their datasets in one rs.DataLoader")
     require_loader(loader, "The training loader")
 
 

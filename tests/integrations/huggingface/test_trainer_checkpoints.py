@@ -204,12 +204,6 @@ def test_mistakes_get_the_line_to_type(tmp_path):
         in_child(train, tmp_path, tmp_path / "checkpoint-9")
 
 
-@pytest.mark.parametrize("change", [{"gradient_accumulation_steps": 1}, {"per_device_train_batch_size": 2}])
-def test_a_change_that_moves_the_data_is_refused_with_a_way_on(tmp_path, straight, change):
-    with pytest.raises(rs.MismatchError, match="remove the folder 'reprostate'"):
-        in_child(train, tmp_path, straight[0] / "checkpoint-2", **change)
-
-
 def test_an_epoch_that_a_callback_cuts_short_is_warned_of(tmp_path):
     cut = callback(
         on_step_end=lambda self, args, state, control, **_: setattr(control, "should_epoch_stop", True)
@@ -225,13 +219,3 @@ def test_a_loss_that_is_changed_behind_the_mixin_is_warned_of(tmp_path):
 
     with pytest.raises(rs.InexactResumeWarning, match="ExactMixin, YourTrainer"):
         in_child(partial(train, kind=Doubling), tmp_path, save_strategy="no")
-
-
-def test_a_change_that_cannot_be_saved_is_warned_of_and_can_be_skipped(tmp_path):
-    def trained(skip):
-        new = callback(on_step_end=lambda self, *_, **__: setattr(self, "describe", lambda: "new"))
-        return warned(build(tmp_path, callbacks=[new], max_steps=1).train, skip=skip)[1]
-
-    (message,) = in_child(trained, [])
-    assert "skip=['callbacks.1.describe']" in message
-    assert in_child(trained, ["callbacks.1.describe"]) == []

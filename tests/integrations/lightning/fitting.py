@@ -117,6 +117,7 @@ def fit(
     callbacks=list,
     then=None,
     strict=True,
+    changed=None,
     skip=(),
     **options,
 ):
@@ -133,7 +134,9 @@ def fit(
     )
     options = QUIET | {"max_epochs": 2, "log_every_n_steps": 1, "logger": Rows()} | options
     trainer = L.Trainer(
-        callbacks=[*callbacks, Exact(skip=skip), *savers], enable_checkpointing=bool(folder), **options
+        callbacks=[*callbacks, Exact(changed=changed, skip=skip), *savers],
+        enable_checkpointing=bool(folder),
+        **options,
     )
     trainer.fit(module, **data(), ckpt_path=resume)
     if then:

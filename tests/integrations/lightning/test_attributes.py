@@ -91,22 +91,12 @@ def test_attributes_resume_exactly_also_from_a_resumed_runs_checkpoint(tmp_path)
     assert differences(in_child(fit, resume=file, **OPTIONS), expected) == []
 
 
-@pytest.mark.parametrize("name", ["anchor", "count", "seen"])
+@pytest.mark.parametrize("name", ["model.anchor", "Teacher_1.count", "data.seen"])
 def test_an_attribute_that_is_skipped_is_lost(tmp_path, name):
     expected = in_child(fit, tmp_path, skip=[name], **OPTIONS)
     assert "module" in differences(
         in_child(fit, resume=checkpoints(tmp_path)[0], skip=[name], **OPTIONS), expected
     )
-
-
-def test_a_change_that_cannot_be_saved_is_reported_at_the_first_checkpoint(tmp_path):
-    class Switching(Task):
-        def on_train_batch_start(self, batch, index):
-            self.activation = lambda value: value * index
-
-    with pytest.raises(rs.ReprostateWarning, match=r"fit_module\.activation .*skip=\['activation'\]"):
-        in_child(fit, tmp_path, task=Switching, max_steps=1)
-    in_child(fit, tmp_path, task=Switching, max_steps=1, skip=["activation"])
 
 
 def test_stock_callbacks_and_their_subclasses_give_no_warning(tmp_path):

@@ -36,7 +36,7 @@ def test_lightning_alone_and_the_commands_open_a_checkpoint(tmp_path):
     assert in_child(without_us) == (bits(torch.load(file, weights_only=True)["state_dict"]), 10)
     facts = cli_json("inspect", file)["snapshot"]
     assert facts["steps_done"] == 7
-    assert facts["loaders"] == [{"name": "fit_train", "rank": 0, "epoch": 1, "position": 2}]
+    assert facts["loaders"] == [{"name": "train", "rank": 0, "epoch": 1, "position": 2}]
     assert cli("check", file).startswith("whole")
 
 

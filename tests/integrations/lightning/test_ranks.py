@@ -45,5 +45,5 @@ def test_a_loader_keeps_its_own_arguments_when_lightning_rebuilds_it_for_two_ran
 
 
 def test_a_loader_whose_length_lightning_would_get_wrong_is_refused():
-    with pytest.raises(rs.UsageError, match=r"use_distributed_sampler=False.*shard=\(trainer"):
+    with pytest.raises(rs.UnsupportedStateError, match=r"use_distributed_sampler=False.*shard=\(trainer"):
         on_two(fit, use_distributed_sampler=False)

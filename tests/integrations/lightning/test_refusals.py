@@ -43,7 +43,7 @@ def with_loader(name, loader):
     ],
 )
 def test_what_cannot_be_exact_is_refused_by_name_before_training(options, message):
-    with pytest.raises(rs.UsageError, match=message):
+    with pytest.raises(rs.UsageError if "DataLoader" in message else rs.UnsupportedStateError, match=message):
         in_child(fit, **{"task": Untouched} | options)
 
 
@@ -52,16 +52,16 @@ def test_a_strategy_that_shards_is_refused_by_name(name):
     class Stub:  # these strategies cannot be set up without a GPU
         strategy = object.__new__(getattr(strategies, name))
 
-    with pytest.raises(rs.UsageError, match=name):
+    with pytest.raises(rs.UnsupportedStateError, match=name):
         check_trainer(Stub, Task())
 
 
 def test_processes_that_lightning_spawns_and_a_state_with_replicas_are_refused():
-    with pytest.raises(rs.UsageError, match=r'ddp_spawn.*strategy="ddp"'):
+    with pytest.raises(rs.UnsupportedStateError, match=r'ddp_spawn.*strategy="ddp"'):
         check_trainer(L.Trainer(**QUIET, strategy="ddp_spawn", devices=2, logger=False), Task())
     rs.State(7, replicas=2)
-    with pytest.raises(rs.UsageError, match="replicas="):
-        check_trainer(L.Trainer(**QUIET, logger=False), Task())
+    with pytest.raises(rs.UnsupportedStateError, match="replicas="):
+        Exact().setup(L.Trainer(**QUIET, logger=False), Task(), "fit")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
-"""Checkpoint folders that a kill leaves whole, although the framework writes them file by file."""
+"""Checkpoints that a kill leaves whole, although the framework would write them in place."""
 
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ... import ranks
-from ...frameworks import KEY
-from ...snapshot import store_at
+from .. import ranks
+from ..snapshot import store_at
+from .carried import KEY
 
 UNFINISHED, _FINISHED = ".unfinished-", ".finished-save"
 
@@ -21,7 +22,20 @@ def on_first_rank() -> Iterator[bool]:
 
 
 @contextmanager
-def replacing(folder: Path, workshop: Path) -> Iterator[Path]:
+def replacing_file(file: Path) -> Iterator[Path]:
+    """Yields the path to write, which then takes the file's place. One rank calls it."""
+    draft = file.with_name(f"{UNFINISHED}{zlib.crc32(bytes(file)):08x}")  # which no search by name finds
+    store_at(file.parent).create()
+    try:
+        yield draft
+        _sync(draft)
+        _sync(draft.replace(file).parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(folder: Path, workshop: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files then go to `folder` all together or not at all. Collective.
 
     A new folder is prepared in `workshop` and renamed, so that it exists only once it is whole. One

@@ -1,74 +1,134 @@
 """All that the package asks of a GPU. Nothing else calls `torch.cuda`, so a test can stand in for one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-Device = torch.device | str
+Device = torch.device | str | int
 
 
 class Accelerator:
-    """CUDA. It starts on first use, which is slow and rules out forking, so few methods start it."""
+    """CUDA. It starts on first use, which is slow and rules out forking, so few methods start it.
+
+    Many calls open a context, of some hundred megabytes, on whichever GPU is current. That is GPU 0 on
+    every new thread and in a script that never chose, so such calls are made `selected` or `at_home`.
+    """
+
+    cuda = torch.cuda
+    _home: int | None = None
 
     def owns(self, device: Device) -> bool:
         return torch.device(device).type == "cuda"
 
     def is_available(self) -> bool:
-        return torch.cuda.is_available()
+        return self.cuda.is_available()
 
     def is_started(self) -> bool:
-        return bool(torch.cuda.is_initialized())
+        return bool(self.cuda.is_initialized())
 
     def start(self) -> None:
-        torch.cuda.init()
+        self.cuda.init()
 
     def count(self) -> int:
-        return torch.cuda.device_count()
-
-    def current_index(self) -> int:
-        return torch.cuda.current_device()
+        return self.cuda.device_count()
 
     def name(self, index: int | None = None) -> str:
-        return torch.cuda.get_device_name(index)
+        return self.cuda.get_device_name(self._home_index() if index is None else index)
+
+    def current_index(self) -> int:
+        return self.cuda.current_device()
+
+    def chosen_index(self) -> int:
+        """The GPU that the script has made current, or else the launcher's."""
+        return (self.is_started() and self.current_index()) or self._launcher_index() or 0
+
+    def default_device(self) -> torch.device:
+        """A launcher's GPU is also made current, so that "cuda", and NCCL, mean the same one."""
+        if not self.is_available():
+            return torch.device("cpu")
+        if self._launcher_index() is None:
+            return torch.device("cuda")
+        self.cuda.set_device(index := self.chosen_index())
+        return torch.device("cuda", index)
 
     def selected(self, device: Device) -> AbstractContextManager[Any]:
         """Make the device the current one inside the block."""
-        return torch.cuda.device(device)
+        return self.cuda.device(device)
+
+    def at_home(self) -> AbstractContextManager[Any]:
+        """Select a GPU that this process uses already, or else the one that it will use."""
+        return self.selected(self._home_index()) if self.is_started() else nullcontext()
 
     def generators(self) -> Sequence[torch.Generator]:
         """One for each device. Until CUDA starts there are none, since they are all at their seed."""
-        return torch.cuda.default_generators if self.is_started() else ()
+        return self.cuda.default_generators if self.is_started() else ()
+
+    def new_generator(self, device: Device) -> torch.Generator:
+        return torch.Generator(device)
+
+    def twin(self, generator: torch.Generator) -> torch.Generator:
+        """Another handle on the same state. Seeding the first makes cuDNN rebuild its RNN dropout."""
+        return generator.graphsafe_get_state()
+
+    def has_drawn(self, generator: torch.Generator) -> bool:
+        """Since it was seeded."""
+        with self.at_home():
+            return generator.get_offset() > 0
 
     def seed(self, seed: int) -> None:
         """Seed every device's generator, now or when CUDA starts."""
         if torch.backends.cuda.is_built():
-            torch.cuda.manual_seed_all(seed)
+            with self.at_home():
+                self.cuda.manual_seed_all(seed)
 
     def new_stream(self, device: Device) -> torch.cuda.Stream:
-        return torch.cuda.Stream(device)
+        return self.cuda.Stream(device)
 
     def current_stream(self, device: Device) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(device)
+        return self.cuda.current_stream(device)
 
     def on_stream(self, stream: torch.cuda.Stream) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(stream)
+        return self.cuda.stream(stream)
 
-    def synchronize(self, device: Device) -> None:
-        """Wait for all the device's streams."""
-        torch.cuda.synchronize(device)
+    def synchronize(self, devices: Iterable[Device]) -> None:
+        """Wait for every stream of those devices that are GPUs."""
+        for device in filter(self.owns, devices):
+            self.cuda.synchronize(device)
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor in pinned memory: itself if it is there already."""
+        """The tensor in pinned memory: itself if it is there already. RuntimeError if there is none left."""
         return tensor.pin_memory()
 
-    def pin_region(self, address: int, size: int) -> Callable[[], object]:
-        """Pin memory where it is. Returns the call that unpins it."""
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(address, size, 1))
-        return partial(runtime.cudaHostUnregister, address)
+    def pin_region(self, address: int, size: int, device: Device) -> Callable[[], object]:
+        """Pin memory where it is, or raise RuntimeError. Returns the call that unpins it."""
+        runtime = self.cuda.cudart()
+
+        def call(function: Callable[..., int], *arguments: int) -> int:
+            with self.selected(device):
+                return function(*arguments)
+
+        # CUDA keeps a failure for the thread's next check, where it would fail the training's next kernel.
+        # torch has no call that clears it, so another thread takes the risk.
+        with ThreadPoolExecutor(1) as thread:
+            outcome = thread.submit(call, runtime.cudaHostRegister, address, size, 1).result()
+        self.cuda.check_error(outcome)
+        return partial(call, runtime.cudaHostUnregister, address)
+
+    def _launcher_index(self) -> int | None:
+        """By `LOCAL_RANK`. A launcher may also show each rank its own GPU alone, which is then number 0."""
+        rank = os.environ.get("LOCAL_RANK", "")
+        return int(rank) % self.count() if rank.isdecimal() else None
+
+    def _home_index(self) -> int:
+        if self._home is None:  # a context stays open, so the first that is found will always do
+            indices = self.chosen_index(), *range(self.count())
+            self._home = next((it for it in indices if self.cuda.memory_reserved(it)), None)
+        return self.chosen_index() if self._home is None else self._home
 
 
 _accelerator = Accelerator()

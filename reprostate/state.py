@@ -144,8 +144,11 @@ class State(live.Facade):
 
     @property
     def device(self) -> torch.device:
-        """The device that was given, or else CUDA where it is available, or else the CPU."""
-        return self._device or torch.device("cuda" if accelerator().is_available() else "cpu")
+        """The device that was given, or else CUDA where it is available, or else the CPU.
+
+        Under a launcher that sets `LOCAL_RANK`, it is that GPU, which becomes the current one.
+        """
+        return self._device or accelerator().default_device()
 
     @property
     def rank(self) -> int:

@@ -55,3 +55,18 @@ def test_another_cpu_model_gets_the_milder_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(rounding, "_cpu_model", lambda: "another")
     ((category, text),) = in_child(start, tmp_path)
     assert category is rs.ReprostateWarning and "CPU model" in text
+
+
+def test_a_dump_warns_once_torch_compile_has_made_sizes_dynamic_by_itself(tmp_path):
+    def dump():
+        warnings.simplefilter("error")
+        state = rs.State(7)
+        fixed = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+        left_to_torch = torch.compile(lambda x: x + 2, backend="eager")
+        fixed(torch.ones(2)), fixed(torch.ones(3)), left_to_torch(torch.ones(2))
+        state.dump(tmp_path)
+        left_to_torch(torch.ones(3))
+        with pytest.warns(rs.ReprostateWarning, match="dynamic=False"):
+            state.dump(tmp_path)
+
+    in_child(dump)

@@ -78,7 +78,8 @@ class LoadPlan:
         """Returns the streams' state, if they are to have it."""
         self._restore.apply(self._reader.read)
         self._ledger.reconcile(self._restore, self.names, self._record, self._is_whole)
-        return self._streams()
+        streams = self._streams()
+        return streams and self._restore.relocation.streams(streams)
 
     def warn(self) -> None:
         for remark in self._restore.remarks:

@@ -31,6 +31,7 @@ from .model_parallel import keep_device_streams
 from .ordinary import SetUp, as_patterns
 from .origins import Origins
 from .reduction import pin_reductions, unregistered_wrappers
+from .relocation import Relocation
 from .walks import Capture, Restore, is_atom, is_kind, type_name, unsupported
 
 
@@ -166,14 +167,15 @@ class Registry:
     def plan(self, reader: Reader, only: list[str] | None, coverage: Coverage) -> LoadPlan:
         """Nothing is changed, but set-up is over."""
         resharded = bool(layout().differences(reader.header, reader.world_size))
-        facts = own_contents(reader, resharded).own.get("setup", {})
+        contents = own_contents(reader, resharded)
+        facts = contents.own.get("setup", {})
         self._note_origins()
         self.end_setup([name for name, it in facts.items() if it["from_register"]])
         # Format 1 names each part of a long sequence by its path.
         origins = self._origins.by_paths(self.everything) if reader.version == 1 else self._origins
-        restore = Restore(
-            ADAPTERS, self.everything, origins, self._setup, resharded=resharded, coverage=coverage
-        )
+        relocation = Relocation(contents, self.objects)
+        walk = ADAPTERS, self.everything, origins, self._setup
+        restore = Restore(*walk, resharded=resharded, coverage=coverage, relocation=relocation)
         return LoadPlan(reader, only, restore, self._setup, self._ledger)
 
     @collector_paused()

@@ -21,6 +21,7 @@ from .destinations import ARRAYS, Destinations, View, is_dense
 from .location import Location
 from .names import parameter_names
 from .origins import Origins
+from .relocation import Relocation
 
 # Gives a restored value. It can be called once the tensors have been read, and always gives the same object.
 Build = Callable[[], Any]
@@ -213,9 +214,9 @@ class Capture(Walk):
 class Restore(Walk):
     """Plans first, and changes nothing until `apply`, so that every misfit is known beforehand."""
 
-    def __init__(self, *walk: Any, resharded: bool, coverage: Coverage) -> None:
+    def __init__(self, *walk: Any, resharded: bool, coverage: Coverage, relocation: Relocation) -> None:
         super().__init__(*walk)
-        self.resharded, self.coverage = resharded, coverage
+        self.resharded, self.coverage, self.relocation = resharded, coverage, relocation
         self.misfits: list[tuple[str, str]] = []
         self.suggestions: list[tuple[str, Sequence[str]]] = []  # a name for `changed=`, or else its parts
         self.changes: list[str] = []  # what `coverage` has let through

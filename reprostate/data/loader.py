@@ -34,7 +34,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     Args:
         dataset: As in torch, like the other arguments that are not listed. `generator` is accepted
             and never drawn from; `in_order=False` is refused.
-        device: Where to deliver the batches. On CUDA they are copied ahead, on a side stream.
+        device: Where to deliver the batches. With workers, they are copied to a GPU one batch ahead.
         batch_transform: Applied to each batch after the move, with its draws seeded for that batch.
         batches_per_epoch: The length of an epoch on each rank. The next epoch goes on where this
             one stopped, and the data starts again whenever it runs out.

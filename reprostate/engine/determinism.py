@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from ..errors import UsageError
-from ..internals.compilers import inductor_config, set_script_optimizer
+from ..errors import UsageError, caution
+from ..internals.compilers import inductor_config, made_dynamic, set_script_optimizer
 
 Deterministic = bool | Literal["warn"]
 
@@ -44,3 +44,12 @@ def use_one_thread(undo: ExitStack) -> None:
     """Sums on the CPU depend on the thread count, and launchers choose it by the number of processes."""
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(1)
+
+
+def warn_of_dynamic_shapes() -> None:
+    if torch.are_deterministic_algorithms_enabled() and (functions := made_dynamic()):
+        caution(
+            f"torch.compile has compiled {', '.join(functions[:3])} for varying sizes, after those that this "
+            "process met first. A resumed process meets others first, and its kernels may round differently. "
+            "Compile for each size apart: torch.compile(model, dynamic=False)."
+        )

@@ -16,7 +16,7 @@ from ..replicas import Replicas
 from ..seeds import Seed, as_seed
 from ..snapshot import Contents, PathLike, Reader, Secret, Writer, normalise, open_snapshot
 from .clock import Clock
-from .determinism import Deterministic, make_deterministic, use_one_thread
+from .determinism import Deterministic, make_deterministic, use_one_thread, warn_of_dynamic_shapes
 from .rounding import RoundingWatch, environment, warn_of_changes
 
 
@@ -134,6 +134,7 @@ class Engine:
                     self.replicas.compare_ranks()
                     self.replicas.compare_changes(contents.own["changes"])
                 check_copies(self.registry.objects)
+                warn_of_dynamic_shapes()
                 if write:
                     write(contents)
                 else:

@@ -16,3 +16,17 @@ def set_script_optimizer(enabled: bool) -> bool:
 def inductor_config() -> Any:
     """None until something has imported Inductor, which takes a second."""
     return sys.modules.get("torch._inductor.config")
+
+
+def made_dynamic() -> list[str]:
+    """The functions that `torch.compile` has compiled anew, for any size, on meeting a second one."""
+    if (pgo := sys.modules.get("torch._dynamo.pgo")) is None:
+        return []
+    return sorted(
+        {
+            code.name
+            for code, state in (pgo._CODE_STATE or {}).items()
+            for entry in state.automatic_dynamic.values()
+            if isinstance(entry.size, tuple) and any(map(entry.is_size_dynamic, range(len(entry.size))))
+        }
+    )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
@@ -18,11 +17,6 @@ def shut_down_workers(iterator: Any) -> None:
 def set_workers_dataset(info: Any, dataset: Any) -> None:
     """Choose what `get_worker_info().dataset` gives, which torch has made read-only."""
     object.__setattr__(info, "dataset", dataset)
-
-
-def pinned_batch(batch: Any) -> Any:
-    """The batch as `pin_memory=True` would deliver it."""
-    return pin_memory(batch)
 
 
 def writes_to(tensor: Any) -> int:

@@ -1,5 +1,6 @@
 """Optimizers, schedulers and gradient scalers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,12 +61,16 @@ def has_scaled(scaler: Any) -> bool:
     return bool(scaler.is_enabled() and scaler._scale is not None)
 
 
-def load_scaler(scaler: Any, has_scaled: bool, state: dict[str, Any]) -> None:
-    scaler._scale = scaler._growth_tracker = None
+def load_scaler(
+    scaler: Any, has_scaled: bool, place_on: Callable[[str], torch.device], state: dict[str, Any]
+) -> None:
+    """The tensors that it has are filled, not replaced, since a CUDA graph holds their addresses."""
+    if not has_scaled:
+        scaler._scale = scaler._growth_tracker = None
     scaler._per_optimizer_states.clear()
     scaler.load_state_dict(state)
-    if has_scaled:  # so that `step` may come before the next `scale`
-        scaler._lazy_init_scale_growth_tracker(torch.device(scaler._device))
+    if has_scaled and scaler._scale is None:  # so that `step` may come before the next `scale`
+        scaler._lazy_init_scale_growth_tracker(place_on(scaler._device))
 
 
 def lerp_all(starts: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..accelerator import accelerator
 from ..internals.generators import WORDS, seed_and_words
 from .generators import Generator, bits_of, get_state, set_state
 
@@ -51,7 +52,7 @@ def set_initial_seed(password: str) -> None:
 @cache
 def _kind(kind: type) -> tuple[Callable[[Any, str, str], None], Callable[[Any], Undo]]:
     if issubclass(kind, torch.Generator):
-        return _seed_torch, lambda generator: partial(generator.set_state, generator.get_state())
+        return _seed_torch, _set_torch_aside
     if issubclass(kind, random.Random):
         return _seed_python, lambda generator: partial(generator.setstate, generator.getstate())
     if issubclass(kind, np.random.RandomState):
@@ -66,12 +67,23 @@ def _set_aside(generator: Generator) -> Undo:
 def _seed_torch(generator: torch.Generator, password: str, salt: str) -> None:
     data = batch_bytes(password, salt, 8 + 4 * WORDS)
     seed = int.from_bytes(data[:8], "little") >> 1
-    if generator is torch.default_generator or generator.device.type == "cpu":
+    if _is_on_cpu(generator):
         state, head, words = _torch_state()  # manual_seed would use the seed's low 32 bits only
         head[0], words[:] = seed, np.frombuffer(data, "<u4", offset=8)
         generator.set_state(state)
     else:
-        generator.manual_seed(seed)
+        with accelerator().at_home():
+            generator.manual_seed(seed)
+
+
+def _set_torch_aside(generator: torch.Generator) -> Undo:
+    if _is_on_cpu(generator):
+        return partial(generator.set_state, generator.get_state())
+    return _set_aside(generator)
+
+
+def _is_on_cpu(generator: torch.Generator) -> bool:
+    return generator is torch.default_generator or generator.device.type == "cpu"
 
 
 @cache

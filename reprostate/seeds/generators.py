@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..accelerator import accelerator
 from ..internals.generators import WORDS, seed_and_words
 from .derive import derive, derive_int64
 
@@ -25,7 +26,8 @@ GENERATORS = (
 def get_state(generator: Generator) -> Any:
     """The whole state as plain data, with any cached Gaussian and NumPy's count of spawned children."""
     if isinstance(generator, torch.Generator):
-        return generator.get_state()
+        with accelerator().at_home():
+            return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -37,7 +39,8 @@ def get_state(generator: Generator) -> Any:
 
 def set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(state.clone())  # torch misreads a view that has an offset
+        with accelerator().at_home():
+            generator.set_state(state.clone())  # torch misreads a view that has an offset
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
@@ -53,7 +56,8 @@ def set_state(generator: Generator, state: Any) -> None:
 def seed_generator(generator: Generator, password: str, salt: str) -> None:
     """Give a generator a state that depends on the password and salt alone, on at least 64 of their bits."""
     if isinstance(generator, torch.Generator):
-        generator.manual_seed(derive_int64(password, salt))
+        with accelerator().at_home():
+            generator.manual_seed(derive_int64(password, salt))
         if generator.device.type == "cpu":  # where a seed counts for its low 32 bits only
             state = generator.get_state()
             seed_and_words(state)[1][:] = _words(password, salt)

@@ -1,6 +1,7 @@
 """The streams that a `State` seeds and saves: the global ones, and those asked for by name."""
 
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,7 +42,7 @@ class Streams:
         """A stream begins as if it had existed when the others were last seeded."""
         if (name, device) not in self.by_name:
             self.by_name[name, device] = (
-                np.random.default_rng(0) if device == NUMPY else torch.Generator(device)
+                np.random.default_rng(0) if device == NUMPY else accelerator().new_generator(device)
             )
             self._seed_named(name, device)
         return self.by_name[name, device]
@@ -56,7 +57,7 @@ class Streams:
             "global": {salt: get_state(generator) for salt, generator in GLOBAL_GENERATORS.items()},
             "cuda": [get_state(generator) for generator in accelerator().generators()],
             "named": {key: get_state(generator) for key, generator in self.by_name.items()},
-        }
+        } | ({"gpu": accelerator().chosen_index()} if accelerator().is_started() else {})
 
     def set(self, saved: dict[str, Any]) -> None:
         self.seed(*saved["seeded"])  # for the streams that had not begun
@@ -67,7 +68,8 @@ class Streams:
         elif saved["cuda"]:
             accelerator().start()
             for generator, state in zip(accelerator().generators(), saved["cuda"], strict=False):
-                set_state(generator, state)
+                if state is not None:
+                    set_state(generator, state)
         for (name, device), state in saved["named"].items():
             if not device.startswith("cuda") or accelerator().is_available():
                 set_state(self.named(name, device), state)
@@ -76,6 +78,17 @@ class Streams:
         """Each stream's state, under the name that a message would give it."""
         return {name: get_state(generator) for name, generator in self._generators().items()}
 
+    def portable_states(self) -> dict[str, Any]:
+        """The same, in a form that does not depend on which GPUs the process has, or how many."""
+        states: dict[str, Any] = {}
+        for name, generator in self._generators().items():
+            if not (isinstance(generator, torch.Generator) and accelerator().owns(generator.device)):
+                states[name] = get_state(generator)
+            elif accelerator().has_drawn(generator):
+                plain = re.sub(r"cuda:\d+", "cuda", name, count=1)
+                states[plain] = sorted([*states.get(plain, ()), get_state(generator).tolist()])
+        return states
+
     def moved(self, states: dict[str, Any]) -> list[str]:
         now = self.states()
         return [name for name, state in states.items() if not _equal(state, now[name])]
@@ -83,12 +96,14 @@ class Streams:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo what the block draws. Other streams are not set, since that would disturb cuDNN's dropout."""
-        states, known = self.states(), set(self.by_name)
+        states, known, was_started = self.states(), set(self.by_name), accelerator().is_started()
         try:
             yield
         finally:
             for name in self.moved(states):
                 set_state(self._generators()[name], states[name])
+            if not was_started and accelerator().is_started():
+                accelerator().seed(accelerator().generators()[0].initial_seed())
             for key in self.by_name.keys() - known:
                 self._seed_named(*key)
 

@@ -74,10 +74,6 @@ class Stack:
     def nbytes(self) -> int:
         return len(self.items) * int(self.items[0].nbytes)
 
-    @property
-    def is_cuda(self) -> bool:
-        return getattr(self.items[0], "is_cuda", False)
-
 
 @dataclass(frozen=True, eq=False)
 class Unstacked:

@@ -245,6 +245,28 @@ def test_buckets_of_any_size_are_summed_in_rank_order(options):
     assert list(reduced) == [bits([a + b + c for a, b, c in zip(*own, strict=True)])] * 3
 
 
+def test_one_bucket_at_a_time_travels_while_the_backward_pass_goes_on():
+    def backward():
+        state, events, send = rs.State(7), [], dist.all_to_all_single
+        layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3)))
+        model = state.register("model", DDP(layers, bucket_cap_mb=1e-6))
+
+        def noted_send(*args, **kwargs):
+            events.append("send")
+            work = send(*args, **kwargs)
+            return SimpleNamespace(wait=lambda: (events.append("wait"), work.wait()))
+
+        dist.all_to_all_single = noted_send
+        for parameter in layers.parameters():
+            parameter.register_hook(lambda _: events.append("compute"))
+        for _ in range(2):
+            events.clear()
+            model(torch.randn(4, 8)).sum().backward()
+        return " ".join(events)
+
+    assert on_ranks(3, backward) == ["compute send compute wait send compute wait send wait"] * 3
+
+
 def test_a_rank_that_dies_in_the_backward_pass_gives_the_others_an_error():
     def train():
         state = rs.State(7)

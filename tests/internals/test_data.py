@@ -2,7 +2,7 @@ import multiprocessing
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from reprostate.internals.data import is_stock_iterator, pinned_batch, set_workers_dataset, shut_down_workers
+from reprostate.internals.data import is_stock_iterator, set_workers_dataset, shut_down_workers
 
 
 def test_torchs_iterator_is_told_from_others():
@@ -23,11 +23,3 @@ def test_a_worker_shows_the_dataset_that_was_set_and_stops_when_told():
     shut_down_workers(batches)
     worker.join(60)
     assert not worker.is_alive()
-
-
-def test_pinning_reaches_inside_containers():
-    class Pinnable:
-        def pin_memory(self):
-            return "pinned"
-
-    assert pinned_batch({"a": [Pinnable(), 1]}) == {"a": ["pinned", 1]}

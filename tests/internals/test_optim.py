@@ -47,7 +47,7 @@ def test_a_scaler_shows_how_far_it_has_come_and_can_be_put_there():
     assert optim.has_scaled(scaler) and not optim.has_unscaled(scaler)
     scaler.unscale_(optimizer)
     assert optim.has_unscaled(scaler)
-    optim.load_scaler(scaler, True, scaler.state_dict() | {"scale": 4.0})
+    optim.load_scaler(scaler, True, torch.device, scaler.state_dict() | {"scale": 4.0})
     assert optim.has_scaled(scaler) and not optim.has_unscaled(scaler) and scaler.get_scale() == 4
 
 

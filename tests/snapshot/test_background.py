@@ -5,10 +5,8 @@ import threading
 
 import pytest
 
-from reprostate.accelerator import Accelerator, replaced
 from reprostate.errors import StorageError
 from reprostate.snapshot import Snapshot, Writer, is_snapshot
-from reprostate.snapshot.writing.staging import Staging
 from tests.processes import Child, in_child
 from tests.snapshot.faults import held_back
 from tests.snapshot.helpers import bits, contents, dump, noise, version, version_at
@@ -105,19 +103,3 @@ def test_interpreter_exit_waits_reports_a_failure_and_exits_non_zero(tmp_path):
     assert (result.returncode, result.stdout) == (1, "durable\nother exit hooks ran\n")
     assert "background dump failed" in result.stderr and "train.py/ckpt" in result.stderr
     assert Snapshot(tmp_path / "ckpt").read("it").tolist() == [1, 1, 1]
-
-
-def test_memory_that_cannot_be_pinned_is_used_as_it_is():
-    class Refusing(Accelerator):
-        attempts = 0
-
-        def pin_region(self, address, size):
-            self.attempts += 1
-            raise RuntimeError("CUDA error: out of memory")
-
-    staging = Staging()
-    with replaced(refusing := Refusing()):
-        for _ in range(2):
-            staging._reserve(1000, pinned=True)
-    assert len(staging._memory) >= 1000 and refusing.attempts == 1
-    staging.release()

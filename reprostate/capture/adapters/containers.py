@@ -39,6 +39,8 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
     origins, label = restore.origins, repr(place.path) if origin else None
     if rebound := isinstance(saved, Tagged) and saved.kind == "rebound":
         saved, label = saved.value, saved.extra
+    if isinstance(label, tuple):
+        label = restore.relocation.stream(*label)
     if (found := origins.find(label)) is not None:
         return restore.plan(saved, found, place)
     if origin and origin.is_(live):

@@ -34,7 +34,7 @@ def _create(kind: list[str]) -> Any:
     """None for a kind that only the script can make."""
     match kind:
         case ["torch.Generator", device] if device == "cpu" or accelerator().is_available():
-            return torch.Generator(device)
+            return accelerator().new_generator(device)
         case ["random.Random"]:
             return random.Random(0)
         case ["RandomState", bits] if bits in _BITS:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...accelerator import accelerator
 from ...errors import warn
 from ...internals import dtensor
 from ...ranks import world_size
@@ -185,15 +184,7 @@ def _trains(value: object) -> bool:
 
 
 def device_for(restore: Restore, stored: Stored, place: Location) -> torch.device:
-    if place.like is not None:
-        return place.like.device
-    device = torch.device(stored.device)
-    if device.type != "cuda":
-        return device
-    if not accelerator().is_available():
-        return torch.device("cpu")
-    gone = restore.resharded or (device.index or 0) >= accelerator().count()
-    return torch.device("cuda", accelerator().current_index()) if gone else device
+    return restore.relocation.device(stored.device) if place.like is None else place.like.device
 
 
 TENSOR = Adapter("tensor", _accepts, _capture, _plan, creates=True)

@@ -45,7 +45,7 @@ def _plan_scaler(restore: Restore, saved: Tagged, scaler: Any, place: Location) 
         was, now = ("enabled", "disabled") if saved.value else ("disabled", "enabled")
         return restore.misfit(place, f"saved {was}, live {now}")
     if saved.value:
-        put = partial(optim.load_scaler, scaler, saved.extra)
+        put = partial(optim.load_scaler, scaler, saved.extra, restore.relocation.device)
         plan_loader(restore, saved.value, scaler.state_dict, put, place)
     return lambda: scaler
 

@@ -163,7 +163,8 @@ def _skeleton(restore: Restore, saved: Tree, place: Location, made: dict[int, An
     if is_kind(saved, DELETED.kind):
         return ABSENT
     if is_kind(saved, "tensor") and isinstance(stored := saved.value, Stored):
-        empty = torch.empty_strided(stored.shape, stored.strides, dtype=stored.dtype, device=stored.device)  # type: ignore[arg-type]
+        device = restore.relocation.device(stored.device)
+        empty = torch.empty_strided(stored.shape, stored.strides, dtype=stored.dtype, device=device)  # type: ignore[arg-type]
         return made.setdefault(id(stored), nn.Parameter(empty, requires_grad=False))
     if not is_kind(saved, "blueprint"):
         return restore.plan(saved, None, place)()  # None, or a reference to a live object

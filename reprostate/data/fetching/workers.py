@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from multiprocessing import resource_tracker
 from multiprocessing.util import Finalize
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from ...internals.data import set_workers_dataset, shut_down_workers
 from ...seeds.batch import batch_int
 from ..spec import LoaderSpec
+from .device import current_device, pinned_batch
+from .fetcher import Fetched
 
 _SHIELDED = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT}
 
@@ -35,12 +38,12 @@ class Workers:
         # exit, before multiprocessing terminates its daemons.
         stopping = multiprocessing.RawValue(ctypes.c_bool)
         self._allow_stop = Finalize(self, setattr, (stopping, "value", True), exitpriority=0)
-        self._parent = os.getpid()
+        self._parent, self._device = os.getpid(), spec.device
         self._loader = DataLoader(
             fetcher,
             batch_size=None,
             sampler=self._tasks,
-            collate_fn=_unchanged,
+            collate_fn=_Parcel,
             worker_init_fn=partial(_start_worker, spec.worker_init_fn, stopping),
             generator=torch.Generator().manual_seed(batch_int(password, "workers", 7)),
             pin_memory=pin,
@@ -54,9 +57,10 @@ class Workers:
     def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
         self._tasks.current = tasks
         starting = self._results is None or not self._loader.persistent_workers
-        with _shielded(self._loader.multiprocessing_context, starting):
+        # torch's pinning thread opens a context on the GPU that is current here.
+        with _shielded(self._loader.multiprocessing_context, starting), current_device(self._device):
             self._results = iter(self._loader)
-        return self._results  # type: ignore[no-any-return]
+        return map(attrgetter("result"), self._results)
 
     def close(self) -> None:
         """Stop now: a traceback may keep torch's iterator from being collected."""
@@ -70,6 +74,16 @@ class _Tasks(Iterable[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return self.current
+
+
+class _Parcel:
+    """torch's pinning thread rebuilds every container that it can look into, and so would a batch's mark."""
+
+    def __init__(self, result: Any) -> None:
+        self.result: Fetched = result
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(self.result._replace(batch=pinned_batch(self.result.batch)))
 
 
 def _unchanged(result: Any) -> Any:

@@ -199,7 +199,7 @@ def _is_entered(node: Node) -> bool:
     if any(issubclass(type(it), torch.optim.Optimizer) for it in (value, *held)):
         return False
     if issubclass(kind, torch.nn.Module) and next(value.parameters(), None) is not None:
-        return node.keys[0] != "collate_fn"
+        return bool(node.keys[0] != "collate_fn")
     if is_users_class(kind) or kind.__module__ in ("types", "argparse"):
         return bool(held)
     is_library = str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
@@ -229,10 +229,12 @@ def _function_notes(function: FunctionType) -> Iterator[Note]:
     if names := [name for name in names_in(function.__code__)[0] if name in space]:
         yield SlotsNote(lambda: {name: space.get(name) for name in names}, space.__setitem__)
     if by_name := cells(function):
-        yield SlotsNote(
-            partial(closure, function),
-            lambda name, value: value is ABSENT or setattr(by_name[name], "cell_contents", value),
-        )
+
+        def put(name: str, value: Any) -> None:
+            if value is not ABSENT:
+                by_name[name].cell_contents = value
+
+        yield SlotsNote(partial(closure, function), put)
 
 
 def _read_only(read: Callable[[], Mapping[str, Any]]) -> Note:

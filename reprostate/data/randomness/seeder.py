@@ -60,7 +60,8 @@ class Seeder:
     def generators(self) -> dict[str, Generator]:
         generators = {**GLOBAL_GENERATORS, **self.search.generators}
         if accelerator().is_started():
-            generators["torch.cuda"] = accelerator().generators()[accelerator().current_index()]
+            current = accelerator().generators()[accelerator().current_index()]
+            generators["torch.cuda"] = accelerator().twin(current)
         return generators
 
     @contextmanager

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...accelerator import accelerator
 from ...layout import layout
-from ..fetching.device import delivered
+from ..fetching.device import delivered_now
 from ..fetching.fetcher import Fetched, Fetcher, FetchTask, Unread
 from ..fetching.set_epoch import EpochSetter
 from ..fetching.watch import DatasetWatch
@@ -73,8 +72,7 @@ class IndexedSource(BatchSource):
     def read(self, head: Fetched) -> Any:
         if type(head.batch) is not Unread:
             return head.batch
-        pin = self.spec.pin_memory and accelerator().is_available()
-        (result,) = delivered(iter([self._fetcher[head.batch.task]]), self.spec.device, pin)
+        result = delivered_now(self._fetcher[head.batch.task], self.spec.device, self.spec.pin_memory)
         for note in result.notes:
             self.spec.warn(note)
         return result.batch

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from ...accelerator import accelerator
-from ..fetching.device import delivered, is_accelerated
+from ..fetching.device import delivered, delivered_now, is_accelerated
 from ..fetching.fetcher import Fetched
 from ..fetching.watch import DatasetWatch
 from ..fetching.workers import Workers
@@ -133,8 +132,7 @@ class BatchSource(ABC):
     def _fetch(self, fetcher: Any, tasks: Iterator[Any]) -> Iterator[Fetched]:
         spec = self.spec
         if not spec.num_workers:
-            pin = spec.pin_memory and accelerator().is_available()
-            return delivered(map(fetcher.__getitem__, tasks), spec.device, pin)
+            return (delivered_now(fetcher[task], spec.device, spec.pin_memory) for task in tasks)
         self._watch = DatasetWatch(fetcher.seeder.roots, fetcher.seeder.search)
         if self.workers is None:
             lap = 0 if spec.persistent_workers else self.lap  # as if they had never been restarted
@@ -143,7 +141,7 @@ class BatchSource(ABC):
                 fetcher, spec, password, pin=spec.pin_memory or is_accelerated(spec.device)
             )
         results = self.workers.run(tasks)
-        return delivered(results, spec.device, pin=False)
+        return delivered(results, spec.device)
 
     def _follow_changes(self, watch: DatasetWatch) -> str | None:
         """A resumed run's workers would see what the script has changed in the dataset, so these must.

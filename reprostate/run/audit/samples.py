@@ -63,7 +63,7 @@ def of_others(engine: Engine, turn: int) -> Fingerprints:
 
 
 def _streams(engine: Engine) -> dict[str, Any]:
-    states = engine.streams.states()
+    states = engine.streams.portable_states()
     return {name if " " in name else f"the stream {name}": state for name, state in states.items()}
 
 

@@ -125,11 +125,11 @@ class Reader:
                     else:
                         fill(target, read, extent.start, shape, origin)
 
-        for device in devices:  # other threads copy on other streams
-            accelerator().synchronize(device)
+        accelerator().synchronize(devices)  # other threads copy on other streams
         files = sorted(copies, key=lambda file: -file.size)
         with storage_errors("read", self.path):
             in_parallel(copy, files, cpu_threads() if files and files[0].size > 1 << 20 else 1)
+        accelerator().synchronize(devices)  # a copy into a strided tensor returns before it is done
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
         for stored, target in wanted.items():
             source = self.catalog.sources[stored]

@@ -51,6 +51,11 @@ def flat(data: Source) -> memoryview | None:
     return None
 
 
+def gpu_of(data: Source) -> torch.device | None:
+    first = data.items[0] if isinstance(data, Stack) else data
+    return first.device if isinstance(first, torch.Tensor) and first.is_cuda else None
+
+
 def aligned(size: int) -> memoryview:
     """New memory that begins on a page, as direct I/O demands."""
     memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)

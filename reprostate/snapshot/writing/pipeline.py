@@ -18,7 +18,7 @@ from ..files.crypto import MasterKey
 from ..files.data import seen_damaged, write_file
 from ..files.manifest import Share, check_size, pack_manifest
 from ..storage.store import Store, storage_errors
-from ..tensors.dense import SMALL, checksum, sample
+from ..tensors.dense import SMALL, checksum, gpu_of, pieces, sample
 from ..threads import IO_THREADS, cpu_threads, in_parallel
 from ..tree import Contents
 from .layout import KnownFile, PlannedFile, cut, divide, held_by_several, lay_out
@@ -162,9 +162,11 @@ def _hash(blobs: Iterable[Blob]) -> None:
 
 
 def _hash_small(blobs: Iterable[Blob]) -> None:
-    """A small blob is its own sample."""
+    """A small blob is its own sample. One that has to be fetched from a GPU is kept until it is written."""
     for blob in blobs:
         if not blob.sample:
+            if gpu_of(blob.data):
+                blob.data = memoryview(b"".join(map(bytes, pieces(blob.data))))
             blob.sample = blob.checksum = checksum(blob.data)
 
 

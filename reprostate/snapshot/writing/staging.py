@@ -8,7 +8,7 @@ import torch
 
 from ...accelerator import accelerator
 from ..encoding.blobs import Blob
-from ..tensors.dense import SLAB, SMALL, assign, flat, move, pieces, shaped
+from ..tensors.dense import SLAB, SMALL, assign, flat, gpu_of, move, pieces, shaped
 from ..threads import cpu_threads, in_parallel
 from ..tree import Stack
 
@@ -27,7 +27,7 @@ class Staging:
         for blob in blobs:
             starts.append(size)
             size += -(-blob.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self._reserve(size, any(getattr(blob.data, "is_cuda", False) for blob in blobs))
+        self._reserve(size, next(filter(None, (gpu_of(blob.data) for blob in blobs)), None))
         copies = [
             self._memory[start : start + blob.nbytes] for start, blob in zip(starts, blobs, strict=True)
         ]
@@ -40,8 +40,8 @@ class Staging:
                     start += len(piece)
             elif (source := flat(blob.data)) is None:
                 assert not isinstance(blob.data, memoryview)
-                cuda = getattr(blob.data, "is_cuda", False)
-                assign(shaped(copy, blob.data, blob.data.shape), blob.data, non_blocking=cuda)
+                is_on_gpu = gpu_of(blob.data) is not None
+                assign(shaped(copy, blob.data, blob.data.shape), blob.data, non_blocking=is_on_gpu)
             elif blob.nbytes < SMALL:
                 copy[:] = source
             else:
@@ -53,17 +53,18 @@ class Staging:
         for blob, copy in zip(blobs, copies, strict=True):
             blob.data = copy
 
-    def _reserve(self, size: int, pinned: bool) -> None:
+    def _reserve(self, size: int, gpu: torch.device | None) -> None:
+        """With a `gpu` to copy from, the memory is pinned."""
         if not size <= len(self._memory) <= 2 * size + SLAB or not self._memory:
             self.release()
             # Shared, so that forking a loader's worker does not make each page fault again. The margin
             # spares a growing buffer a new mapping at every dump; untouched pages cost nothing.
-            self._memory = memoryview(mmap.mmap(-1, size + (0 if pinned else size // 8) + mmap.PAGESIZE))
-        if pinned and not (self._unpin or self._refused):
+            self._memory = memoryview(mmap.mmap(-1, size + (0 if gpu else size // 8) + mmap.PAGESIZE))
+        if gpu and not (self._unpin or self._refused):
             # Not `pin_memory`, whose allocator rounds the size up to a power of two.
             address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
             try:
-                unpin = accelerator().pin_region(address, len(self._memory))
+                unpin = accelerator().pin_region(address, len(self._memory), gpu)
             except RuntimeError:  # past a limit on locked memory: the copies are slower, and as good
                 self._refused = True
                 return

@@ -52,7 +52,7 @@ class Writer:
             store, secret = store_at(path), checked_secret(key)
             with collector_paused():
                 pipeline = DumpPipeline(store, team, contents)
-            _wait_for(pipeline.devices)
+            accelerator().synchronize(pipeline.devices)  # other threads copy on other streams
         master = self._agree_on_key(secret, team)
         previous = self._previous if link and master == self._previous.key else PreviousSnapshot()
         pipeline.share_out(previous)
@@ -60,7 +60,7 @@ class Writer:
         if background:
             with team.together():
                 self._staging.stage(pipeline.needed)
-                _wait_for(pipeline.devices)
+                accelerator().synchronize(pipeline.devices)  # the copies to pinned memory
 
         def work() -> None:
             self._previous = pipeline.finish(previous, master, self._apart)
@@ -110,10 +110,3 @@ class Writer:
             if (secret is None) != (salt is None) or (key and key.subkey("proof") != proof):
                 raise UsageError("All ranks must dump with the same key, and this rank's is not rank 0's.")
         return key
-
-
-def _wait_for(devices: Iterable[str]) -> None:
-    """Other threads copy on other streams, so the current ones must have done their work."""
-    for device in devices:
-        if accelerator().owns(device):
-            accelerator().current_stream(device).synchronize()

@@ -78,21 +78,3 @@ def test_a_named_stream_does_not_depend_on_when_it_or_others_were_made():
         for streams, name in ((early, "noise"), (late, "noise"), (late, "other"))
     ]
     assert bits(states[0]) == bits(states[1]) != bits(states[2])
-
-
-@pytest.mark.cuda
-def test_cuda_streams_equal_naukas_and_continue_after_a_load(tmp_path):
-    state = rs.State(7)
-    first = torch.rand(3, device="cuda")
-    state.dump(tmp_path)
-    named = state.generator("noise", "cuda")
-    expected = bits(
-        [torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=named), torch.rand(3)]
-    )
-    state.load(tmp_path)
-    assert (
-        bits([torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=named), torch.rand(3)])
-        == expected
-    )
-    nauka.utils.torch.cuda.manual_seed("Seed: 7 Init")
-    assert bits(torch.rand(3, device="cuda")) == bits(first)

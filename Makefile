@@ -3,13 +3,17 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test cluster lint
+.PHONY: demo test gpu cluster lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -n 2 -q
+
+# Installs nothing, so that it runs on a node with no network, and with the torch that is there. See docs/gpu.md.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(GPU_OPTIONS)
 
 # Real servers, on loopback. docs/clusters.md says where to get them; a test whose program is missing skips.
 MLFLOW_SERVER ?= $(VENV)/mlflow/bin/mlflow

@@ -20,6 +20,7 @@ nav:
   - experiments.md
   - verify.md
   - testing.md
+  - gpu.md
   - distributed.md
   - replicas.md
   - commands.md

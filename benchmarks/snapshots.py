@@ -28,10 +28,12 @@ KEY = bytes(32)
 
 
 class Bench:
-    def __init__(self, folder, layers):
+    def __init__(self, folder, layers, device="cpu", width=1024):
         self.folder, self.state = folder, rs.State(0)
-        blocks = [torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(layers)]
-        self.model = self.state.register("model", torch.nn.Sequential(*blocks))
+        blocks = [
+            torch.nn.TransformerEncoderLayer(width, 16, 4 * width, batch_first=True) for _ in range(layers)
+        ]
+        self.model = self.state.register("model", torch.nn.Sequential(*blocks).to(device))
         optimizer = self.state.register("opt", torch.optim.AdamW(self.model.parameters()))
         for parameter in self.model.parameters():
             parameter.grad = torch.randn_like(parameter)

@@ -185,10 +185,11 @@ def test_a_disabled_scaler_does_not_fit_an_enabled_one(tmp_path):
 
 
 def test_a_load_fills_the_scalers_own_tensors_since_a_cuda_graph_may_hold_them(tmp_path):
-    saved, live = (torch.GradScaler("cpu", init_scale=2) for _ in range(2))
-    for scaler in saved, live:
-        scaler.scale(torch.ones(()))
-    saved.update(8.0)
-    scale, tracker = live._scale, live._growth_tracker
-    reloaded(tmp_path, {"scaler": saved}, {"scaler": live})
-    assert live._scale is scale and live._growth_tracker is tracker and scale == 8
+    state = rs.State(7)
+    scaler = state.register("scaler", torch.GradScaler("cpu", init_scale=8))
+    scaler.scale(torch.ones(()))
+    state.dump(tmp_path)
+    scaler.update(2.0)
+    scale, tracker = scaler._scale, scaler._growth_tracker
+    state.load(tmp_path)
+    assert scaler._scale is scale and scaler._growth_tracker is tracker and scale == 8

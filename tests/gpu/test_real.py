@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 import reprostate as rs
 from tests.data.runs import registered, take
-from tests.resuming import bits, reloaded
+from tests.resuming import bits
 
 pytestmark = pytest.mark.cuda
 
@@ -59,13 +59,14 @@ def test_seeding_a_batch_leaves_cudnns_rnn_dropout_alone():
 
 
 def test_a_cuda_graph_sees_the_scale_that_was_loaded(tmp_path):
-    saved, live = (torch.GradScaler("cuda", init_scale=2) for _ in range(2))
+    state = rs.State(7)
+    scaler = state.register("scaler", torch.GradScaler("cuda", init_scale=8))
     one, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
-    for scaler in saved, live:
-        scaler.scale(one)
-    saved.update(8.0)
+    scaler.scale(one)
+    state.dump(tmp_path)
+    scaler.update(2.0)
     with torch.cuda.graph(graph):
-        scaled = live.scale(one)
-    reloaded(tmp_path, {"scaler": saved}, {"scaler": live})
+        scaled = scaler.scale(one)
+    state.load(tmp_path)
     graph.replay()
     assert scaled.item() == 8

@@ -56,6 +56,8 @@ def run(title, blocks, folder):
     sys.argv = [title]
     script = sys.modules["page"] = types.ModuleType("page")
     for number, block in enumerate(blocks, 1):
+        if block.startswith("import ") and "rs.State(seed" in block:  # a script of its own
+            rs.State.reset()
         exec(compile(block, f"{title}, block {number}", "exec"), vars(script))
     sys.stdout.flush()
 

@@ -39,6 +39,6 @@ $(VENV)/.demo: setup.cfg
 
 # nauka's metadata is refused by pip's current resolver.
 $(VENV)/.test: $(VENV)/.demo
-	$(BIN)/pip install -q -e '.[test,s3,tensorboard,wandb,mlflow,lightning,transformers,accelerate]'
+	$(BIN)/pip install -q -e '.[test,plot,s3,tensorboard,wandb,mlflow,lightning,transformers,accelerate]'
 	$(BIN)/pip install -q --no-deps --use-deprecated=legacy-resolver nauka==0.0.15
 	touch $@

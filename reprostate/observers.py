@@ -57,8 +57,11 @@ class Observer:
     def before_batch(self, loader: object) -> None:
         """A loop is about to take a batch from this loader. Raising StopIteration gives it none."""
 
-    def after_batch(self, name: str, epoch: int, position: int) -> None:
+    def after_batch(self, name: str, epoch: int, position: int, batch: Any) -> None:
         """The registered loader of this name has given the batch at this place."""
+
+    def received(self, engine: "Engine", item: Any) -> None:
+        """`Run.iterate` is about to give this item to a step."""
 
     def before_dump(self, engine: "Engine", dump: Dump) -> None:
         """Nothing has been captured yet."""
@@ -80,6 +83,13 @@ class Observer:
 
     def before_writing(self, path: str, deed: str) -> None:
         """A run is about to write to a folder or URL. `deed` says what for, as in "keeps its run in"."""
+
+    def amend_run(self, arguments: dict[str, Any]) -> None:
+        """A `Run` has been given these arguments, which may still be changed."""
+
+    def wants_snapshot(self, step: int) -> bool:
+        """Whether a run that could dump now, before this step, should."""
+        return False
 
     def choose_seed(self) -> int | None:
         """A seed for `recorded_seed` to keep in place of the one that it would draw."""

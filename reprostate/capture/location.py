@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-INFO = "state.info"  # the name that it goes by among the registered objects
+from ..snapshot.tree import INFO as INFO
 
 
 class Location(NamedTuple):

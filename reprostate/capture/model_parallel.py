@@ -64,7 +64,8 @@ def undividable(reader: Reader, names: list[str]) -> list[tuple[str, str]]:
 def _plain_bits(reader: Reader, tree: Any) -> tuple[str, ...]:
     if isinstance(tree, Tagged) and tree.kind == GENERATOR.kind:  # which resharding reseeds
         return ()
-    return tuple(reader.listing(it).checksum for it in stored_in([tree], extras=False) if not it.sharded)
+    leaves = stored_in([tree], lambda tagged: tagged.value)
+    return tuple(reader.listing(it).checksum for it in leaves if not it.sharded)
 
 
 def _parameters(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

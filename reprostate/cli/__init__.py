@@ -18,6 +18,8 @@ for command in (
     commands.check,
     commands.diff,
     commands.export,
+    commands.plot,
+    commands.replay,
     commands.rewind,
     commands.reopen,
 ):

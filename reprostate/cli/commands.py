@@ -11,6 +11,7 @@ import click
 
 from ..errors import ReprostateError
 from .keys import VARIABLE, Keys, read_keys
+from .supervising import interrupted_once, shown_progress
 from .text import say
 
 TROUBLE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
@@ -81,12 +82,12 @@ def check(path: str, keys: Keys) -> int:
 @click.argument("b")
 @_as_json
 def diff(a: str, b: str, as_json: bool, keys: Keys) -> int:
-    """Show how two snapshots differ.
+    """Show how two snapshots or runs differ.
 
     A and B are snapshots, or run directories for their newest, here or at URLs.
 
     Exits with 0 if the state is identical, 1 if it differs, and 2 if it could not tell. Differences
-    in config and environment are shown, and do not count.
+    in config and environment are shown, and so is where two runs' metrics part. Those do not count.
     """
     from .diffing import are_identical
 
@@ -108,6 +109,52 @@ def export(path: str, name: str, file: str, rank: int, keys: Keys) -> int:
 
     export_object(path, name, file, rank, keys)
     return 0
+
+
+@_command
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("-o", "--out", default="metrics.png", show_default=True, metavar="FILE", help="A PNG or SVG.")
+@click.option(
+    "-m", "--metric", "patterns", multiple=True, metavar="NAME", help="Draw this one; * stands for any text."
+)
+@click.option("--log", is_flag=True, help="Give the values a logarithmic axis.")
+def plot(runs: tuple[str, ...], out: str, patterns: tuple[str, ...], log: bool, keys: Keys) -> int:
+    """Draw the metrics of runs, with resumes and forks marked.
+
+    Each RUN is a run directory, here or at a URL. This needs Matplotlib: pip install 'reprostate[plot]'.
+    """
+    from .plotting import plot_runs
+
+    plot_runs(runs, out, patterns, log)
+    return 0
+
+
+@_command
+@click.argument("run")
+@click.option(
+    "--step", type=click.IntRange(min=0), required=True, metavar="N", help="As numbered in the metrics."
+)
+@click.option("--into", metavar="FOLDER", help="The scratch folder. Default: replay-<run's name>-<N>.")
+@click.option(
+    "--ignore", multiple=True, metavar="NAME", help="A metric not to check, such as a time; * is any text."
+)
+@click.argument("command", nargs=-1, required=True)
+def replay(
+    run: str, step: int, into: str | None, ignore: tuple[str, ...], command: tuple[str, ...], keys: Keys
+) -> int:
+    """Take a step of a run again, and keep its snapshot and its batch.
+
+    COMMAND is run, unmodified, with a scratch folder for {dir}, from RUN's nearest snapshot through
+    step N. RUN is only read. Exits with 0 if the metrics are those that RUN recorded, 1 if they
+    differ, and 2 if it could not tell.
+
+    \b
+    reprostate replay runs/a --step 1234 -- python train.py --out {dir}
+    """
+    from .replaying import replay_run
+
+    with interrupted_once(), shown_progress() as progress:
+        return replay_run(run, step, command, into=into, ignored=ignore, keys=keys, progress=progress)
 
 
 @_command

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..snapshot import Reader, Stored, Tagged, Tree, digest, read_plain
+from ..snapshot import REFERENCES, Reader, Stored, Tagged, Tree, digest, read_plain
 from .opening import row_major
 from .text import counted
 from .values import SEQUENCES, SETS, below, brief, is_atom, is_columns, kind_of, unwrapped
@@ -43,18 +43,33 @@ class Comparison:
             yield _changed(path, a, b)
         elif isinstance(a, Stored):
             yield from self._leaves(path, a, b)
-        elif is_atom(a):
+        elif is_atom(a) or (isinstance(a, Tagged) and a.kind in (*REFERENCES, "literal")):
             if digest(a) != digest(b):
                 yield _changed(path, a, b)
         elif (id(a), id(b)) not in self._met:
             self._met.add((id(a), id(b)))
             yield from self._containers(path, a, b)
 
+    def attributes(self, a: Mapping[str, Tree], b: Mapping[str, Tree]) -> Iterator[Difference]:
+        """Of the attributes that training has changed in an object. A snapshot holds no others."""
+        for path in {**a, **b}:
+            if path in a and path in b:
+                yield from self.between(path, a[path], b[path])
+            else:
+                was, now = (brief(it[path]) if path in it else "as set up" for it in (a, b))
+                yield Difference(path, f"{was} -> {now}")
+
     def _containers(self, path: str, a: Tree, b: Tree) -> Iterator[Difference]:
         for setting in ("maxlen", "default_factory"):
             if getattr(a, setting, None) != getattr(b, setting, None):
                 yield _changed(f"{path}@{setting}", getattr(a, setting), getattr(b, setting))
-        if isinstance(a, Tagged):
+        if isinstance(a, Tagged) and a.kind == "plain":  # whose value is for `attributes`
+            yield from self.between(f"{path}@class", a.extra, b.extra)
+        elif isinstance(a, Tagged) and a.kind == "blueprint":
+            yield from self.between(path, a.value, b.value)
+            for suffix, one, other in zip(("@class", "", "@extra"), a.extra, b.extra, strict=True):
+                yield from self.between(path + suffix, one, other)
+        elif isinstance(a, Tagged):
             yield from self.between(path, a.value, b.value)
             yield from self.between(f"{path}@extra", a.extra, b.extra)
         elif isinstance(a, SEQUENCES):

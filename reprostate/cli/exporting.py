@@ -15,6 +15,8 @@ from rich.filesize import decimal
 from ..errors import MismatchError, StorageError, UnsupportedStateError, UsageError, columns
 from ..snapshot import (
     COLUMNS,
+    Contents,
+    Meanings,
     Reader,
     Stored,
     Tagged,
@@ -25,27 +27,34 @@ from ..snapshot import (
     storage_errors,
     store_at,
 )
+from .attributes import changed_attributes
 from .keys import Keys
 from .opening import locate, opened, row_major
-from .text import counted, say
-from .values import brief, kind_of, unwrapped
+from .text import counted, say, shortened
+from .values import brief, kind_of
 
 _SHOWN = 8  # refused entries
+_MOST_TAGS = 16  # around one value
 
 
 def export_object(given: str, name: str, file: str, rank: int, keys: Keys) -> None:
     target = _target(file)
     with opened(locate(given).snapshot(), keys) as reader:
-        objects = reader.contents(rank).objects
+        objects = (contents := reader.contents(rank)).objects
         if name not in objects:
             raise MismatchError(f"The snapshot {reader.path!r} holds no {name!r}. It holds {list(objects)}.")
-        entries = _entries(name, objects[name], objects)
+        entries = _entries(name, contents)
         _require_flat(name, objects[name], entries)
         tensors = _read(reader, entries)
         unlike = _unlike_on_other_ranks(reader, name, entries)
     _write(tensors, target)
     size = decimal(os.path.getsize(target))
     say(f"Wrote {counted(len(tensors), 'tensor')} ({size}) of {name!r} from {reader.path} to {target}")
+    if kind_of(objects[name]) == "plain":
+        say("These are the attributes that training has changed. Set-up supplies the others.", err=True)
+    elif changed := changed_attributes(contents).get(name):
+        paths = shortened(", ".join(changed))
+        say(f"Training has also changed attributes that the file does not hold: {paths}", err=True)
     if unlike:
         say(f"These are rank {rank}'s. Other ranks differ in {brief(unlike)}; see --rank.", err=True)
 
@@ -65,19 +74,17 @@ def _target(file: str) -> str:
     return path
 
 
-def _entries(name: str, tree: Tree, objects: Mapping[str, Tree]) -> dict[Any, Tree]:
-    value = _value(tree, objects)
-    if isinstance(value, Mapping):
-        return {key: _value(item, objects) for key, item in value.items()}
-    return {name: value}
+def _entries(name: str, contents: Contents) -> dict[Any, Tree]:
+    meanings = Meanings(contents)
 
+    def untagged(tree: Tree) -> Tree:
+        for _ in range(_MOST_TAGS):  # a damaged snapshot's links may go round
+            if isinstance(tree, Tagged) and tree.kind != COLUMNS:
+                tree = meanings.of(tree)
+        return tree
 
-def _value(tree: Tree, objects: Mapping[str, Tree]) -> Tree:
-    """Without tags. A link stands for the registered object of that name."""
-    tree = unwrapped(tree)
-    if isinstance(tree, Tagged) and tree.kind == "link":
-        tree = objects.get(tree.value, tree)
-    return tree.value if isinstance(tree, Tagged) and tree.kind not in ("link", COLUMNS) else tree
+    value = untagged(contents.objects.get(name, {}))
+    return {key: untagged(it) for key, it in value.items()} if isinstance(value, Mapping) else {name: value}
 
 
 def _require_flat(name: str, tree: Tree, entries: dict[Any, Tree]) -> None:
@@ -127,8 +134,7 @@ def _unlike_on_other_ranks(reader: Reader, name: str, entries: dict[str, Stored]
 
     ours, unlike = checksums(entries), set()
     for rank in range(reader.world_size):
-        objects = reader.contents(rank).objects
-        unlike |= {key for key, _ in ours ^ checksums(_entries(name, objects.get(name, {}), objects))}
+        unlike |= {key for key, _ in ours ^ checksums(_entries(name, reader.contents(rank)))}
     return sorted(unlike, key=str)
 
 

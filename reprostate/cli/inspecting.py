@@ -1,25 +1,21 @@
 """`inspect`: gather the facts as JSON values, then print either those or tables made from them."""
 
-import json
-import shlex
-from typing import Any
-
 from rich.filesize import decimal
 
-from ..run import list_snapshots, read_config, read_starts
-from ..snapshot import Reader, Tagged, Tree, stored_in
+from ..snapshot import Contents, Reader, Tagged, Tree, stored_in
+from .attributes import changed_attributes
 from .keys import Keys
+from .lineage import Facts, run_facts, say_run
 from .opening import is_sealed, locate, opened
-from .text import counted, on_ranks, say, say_json, say_table, shortened
+from .text import counted, first_rows, on_ranks, say, say_json, say_table, say_values, shown
 from .values import as_json, brief, is_columns, kind_of
 
-Facts = dict[str, Any]
 _HEADER = ("seed", "steps_done", "intervals_done", "steps_per_interval", "environment")
 
 
 def inspect_path(given: str, keys: Keys, in_json: bool) -> None:
     location = locate(given)
-    run = _run_facts(location.path) if location.is_run else None
+    run = run_facts(location.path) if location.is_run else None
     snapshot = None
     try:
         if location.is_snapshot or (run and run["snapshots"]):
@@ -29,26 +25,18 @@ def inspect_path(given: str, keys: Keys, in_json: bool) -> None:
         if in_json and (run or snapshot):
             say_json({"run": run, "snapshot": snapshot})
         elif run:
-            _say_run(run)
+            say_run(run)
     if snapshot and not in_json:
         _say_snapshot(snapshot)
 
 
-def _run_facts(path: str) -> Facts:
-    return {
-        "path": path,
-        "config": read_config(path),
-        "snapshots": [entry._asdict() for entry in list_snapshots(path)],
-        "starts": read_starts(path),
-    }
-
-
 def _snapshot_facts(reader: Reader) -> Facts:
     ranks = [reader.contents(rank) for rank in range(reader.world_size)]
-    trees: dict[str, list[Tree]] = {}
+    trees: dict[str, list[Tree]] = {}  # each rank's, with its changed attributes
     for contents in ranks:
+        changes = changed_attributes(contents)
         for name, tree in contents.objects.items():
-            trees.setdefault(name, []).append(tree)
+            trees.setdefault(name, []).append((tree, changes.get(name)))
     return {
         "path": reader.path,
         "encrypted": is_sealed(reader.path),
@@ -62,7 +50,21 @@ def _snapshot_facts(reader: Reader) -> Facts:
             if kind_of(tree) == "loader"
         ],
         "info": as_json(ranks[0].own.get("info", {}), set()),
+        "attributes": {
+            name: {path: as_json(it, set()) for path, it in changes.items()}
+            for name, changes in changed_attributes(ranks[0]).items()
+        },
+        "unsaved": _unsaved(ranks[0]),
     }
+
+
+def _unsaved(contents: Contents) -> list[str]:
+    """The attributes that training has changed, and that the dump could not save."""
+    return [
+        f"{name}{label}{'.' if slot else ''}{slot}"
+        for name, facts in contents.own.get("setup", {}).items()
+        for label, slot in facts["unsaved"]
+    ]
 
 
 def _object_facts(reader: Reader, copies: list[Tree]) -> Facts:
@@ -70,8 +72,8 @@ def _object_facts(reader: Reader, copies: list[Tree]) -> Facts:
     others = (leaf for leaf in stored_in(copies[1:]) if not leaf.sharded)
     listings = set(map(reader.listing, (*stored_in(copies[:1]), *others)))
     return {
-        "kind": kind_of(copies[0]),
-        "about": _about(copies[0]),
+        "kind": kind_of(copies[0][0]),
+        "about": _about(copies[0][0]),
         "tensors": len({listing.key for listing in listings}),
         "bytes": sum(listing.nbytes for listing in listings),
     }
@@ -81,7 +83,7 @@ def _about(tree: Tree) -> str:
     match tree:
         case Tagged("optimizer" | "partition", _, {"class": name}):
             return str(name)
-        case Tagged("scheduler" | "sampler", _, str(name)) | Tagged("record", _, (_, str(name))):
+        case Tagged("scheduler" | "sampler" | "plain", _, str(name)) | Tagged("record", _, (_, str(name))):
             return name
         case Tagged("ema", _, {"decay": decay, "updates": updates}):
             return f"decay {decay}, {counted(updates, 'update')}"
@@ -92,50 +94,10 @@ def _about(tree: Tree) -> str:
     return "" if isinstance(tree, Tagged) and not is_columns(tree) else brief(tree)
 
 
-def _say_run(run: Facts) -> None:
-    say(f"Run {run['path']}")
-    _say_values("Config", run["config"])
-    snapshots = [
-        (entry["number"], entry["step"], entry["score"], "stopped the run" if entry["stopped"] else "")
-        for entry in run["snapshots"]
-    ]
-    say_table("Snapshots", [("number", "step", "score"), *snapshots] if snapshots else [("none yet",)])
-    if starts := list(map(_start_row, run["starts"])):
-        say_table(
-            "Starts", [("began (UTC)", "steps", "ended", "audit", "host", "commit", "command"), *starts]
-        )
-    changes = [
-        (f"start {number}", key, value)
-        for number, start in enumerate(run["starts"])
-        for key, value in start.get("config_changes", {}).items()
-    ]
-    say_table("Changes to the config", changes)
-    say()
-
-
-def _start_row(start: Facts) -> tuple[object, ...]:
-    git, last = start.get("git"), start.get("last_step")
-    return (
-        str(start.get("began", ""))[:19].replace("T", " "),
-        f"{start.get('first_step')} to {'?' if last is None else last}",
-        start.get("ended") or "running, or killed",
-        _audit(start),
-        start.get("host"),
-        git and git["commit"][:10] + ("+" if git["dirty"] else ""),
-        shortened(shlex.join(start.get("command", ()))),
-    )
-
-
-def _audit(start: Facts) -> str:
-    if start.get("audit") != "differs":
-        return str(start.get("audit", ""))
-    return f"differs at step {start.get('audit_step')} {start.get('audit_detail', '')}".strip()
-
-
 def _say_snapshot(snapshot: Facts) -> None:
     say(f"Snapshot {snapshot['path']}")
     clock = {name: snapshot[name] for name in (*_HEADER[:-1], "world_size", "encrypted")}
-    _say_values("State", clock)
+    say_values("State", clock)
     objects = [
         (name, it["kind"], counted(it["tensors"], "tensor"), decimal(it["bytes"]), it["about"])
         for name, it in snapshot["objects"].items()
@@ -148,12 +110,12 @@ def _say_snapshot(snapshot: Facts) -> None:
     say_table(
         "Loaders", [(*place, on_ranks(ranks, snapshot["world_size"])) for place, ranks in places.items()]
     )
-    _say_values("Info", snapshot["info"])
-    _say_values("Environment", snapshot["environment"])
-
-
-def _say_values(title: str, values: Facts | None) -> None:
-    rows = [
-        (name, shortened(json.dumps(value, ensure_ascii=False))) for name, value in (values or {}).items()
+    attributes = [
+        row
+        for name, changes in snapshot["attributes"].items()
+        for row in first_rows(name, [(path, shown(it)) for path, it in changes.items()])
     ]
-    say_table(title, rows)
+    say_table("Attributes that training changed", attributes)
+    say_table("Changed, and not saved", first_rows("...", [(it,) for it in snapshot["unsaved"]]))
+    say_values("Info", snapshot["info"])
+    say_values("Environment", snapshot["environment"])

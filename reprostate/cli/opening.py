@@ -43,6 +43,12 @@ def locate(given: str) -> GivenPath:
     )
 
 
+def locate_run(given: str) -> str:
+    if not is_run(path := normalise(given)):
+        raise SnapshotNotFoundError(f"There is no run at {path!r}. Name the directory that was given to Run.")
+    return path
+
+
 def is_sealed(path: str) -> bool:
     return not is_checkpoint(path) and is_encrypted(path)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..errors import SnapshotNotFoundError, UsageError
-from ..run import RunSnapshot, is_run, list_snapshots
+from ..run import RunSnapshot, list_snapshots
 from ..run.context import Progress
 from ..run.directory import rewinds
 from ..run.directory.forks import home_of
@@ -14,7 +14,7 @@ from ..run.directory.metrics import Metrics
 from ..run.directory.record import now
 from ..snapshot import is_url, normalise
 from .keys import Keys
-from .opening import opened
+from .opening import locate_run, opened
 from .text import counted, say
 
 
@@ -55,8 +55,7 @@ def reopen_run(path: str, keys: Keys) -> None:
 @contextlib.contextmanager
 def _taken(run: str, keys: Keys) -> Iterator[list[RunSnapshot]]:
     """The run's snapshots, while no start can write there."""
-    if not is_run(run):
-        raise SnapshotNotFoundError(f"There is no run at {run!r}. Name the directory that was given to Run.")
+    locate_run(run)
     with contextlib.nullcontext() if is_url(run) else hold(run):
         rewinds.catch_up(run)
         if not (entries := list_snapshots(run, keys[-1] if keys else None)):

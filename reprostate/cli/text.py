@@ -3,17 +3,18 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import click
 
 _WIDEST_COLUMN = 56
+_MOST_ROWS = 12  # about one thing
 
 
 def say(*lines: str, err: bool = False) -> None:
-    text = "\n".join(map(_printable, lines))
+    text = "\n".join(map(printable, lines))
     encoding = (sys.stderr if err else sys.stdout).encoding
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
 
@@ -26,13 +27,27 @@ def say_table(title: str, rows: Iterable[Sequence[object]]) -> None:
     """Nothing, if there are no rows."""
     from rich.cells import cell_len
 
-    table = [[_printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    table = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(cell_len, cells)), _WIDEST_COLUMN) for cells in zip_longest(*table, fillvalue="")]
     if table:
         say("", title)
     for row in table:
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
         say(f"  {'   '.join(cells)}".rstrip())
+
+
+def first_rows(name: str, rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
+    more = [(name, f"and {len(rows) - _MOST_ROWS:,} more, which --json lists")] if rows[_MOST_ROWS:] else []
+    return [*rows[:_MOST_ROWS], *more]
+
+
+def say_values(title: str, values: Mapping[str, Any] | None) -> None:
+    say_table(title, [(name, shown(value)) for name, value in (values or {}).items()])
+
+
+def shown(value: Any) -> str:
+    """A JSON value. A number keeps every digit, since the last one may be the difference."""
+    return shortened(json.dumps(value, ensure_ascii=False))
 
 
 def counted(count: int, noun: str) -> str:
@@ -50,7 +65,7 @@ def shortened(text: str, limit: int = 100) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

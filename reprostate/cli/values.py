@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..snapshot import COLUMNS, Stored, Tagged, Tree
+from ..snapshot import COLUMNS, Stored, Tagged, Tree, name_of, parse_literal
 from .text import counted, shortened
 
 SEQUENCES = (list, tuple, deque)
@@ -15,8 +15,10 @@ _SHORT = 8  # items, for a container to be spelt out
 
 
 def unwrapped(value: Tree) -> Tree:
-    """Without the tag that tells a load only whether to fill the live object or to replace it."""
-    return value.value if isinstance(value, Tagged) and value.kind == "rebound" else value
+    """Without the tags that only tell a load where the value goes, and whether to fill or replace."""
+    while isinstance(value, Tagged) and value.kind in ("change", "rebound"):
+        value = value.value
+    return value
 
 
 def is_atom(value: Tree) -> bool:
@@ -48,7 +50,7 @@ def brief(value: Tree) -> str:
     if is_columns(value):
         return f"{kind_of(value)} of {counted(value.value['length'], 'item')}"
     if isinstance(value, Tagged):
-        return f"{value.kind} {brief(value.value)}" if is_atom(value.value) else value.kind
+        return _brief_tagged(value)
     if isinstance(value, int) and value.bit_length() > 256:  # repr refuses very long ones
         return shortened(hex(value))
     if is_atom(value):
@@ -57,6 +59,25 @@ def brief(value: Tree) -> str:
     if len(value) <= _SHORT and all(map(is_atom, items)):
         return shortened(repr(value))
     return f"{kind_of(value)} of {counted(len(value), 'item')}"
+
+
+def _brief_tagged(value: Tagged) -> str:
+    match value:
+        case Tagged("link" | "setup"):
+            return f"the object {name_of(value)}"
+        case Tagged("address"):
+            return name_of(value)
+        case Tagged("literal", _, kind):
+            return shortened(f"{kind} {parse_literal(value)}")
+        case Tagged("blueprint", _, ((_, name), *_)):
+            return f"a new {name}"
+        case Tagged("built", _, inner) | Tagged("graft" | "tensor", Tagged() | Stored() as inner):
+            return brief(inner)
+        case Tagged("graft", dict(buffers)):
+            return f"other buffers: {shortened(', '.join(map(str, buffers)))}"
+        case Tagged("deleted"):
+            return "deleted"
+    return f"{value.kind} {brief(value.value)}" if is_atom(value.value) else value.kind
 
 
 def as_json(value: Tree, seen: set[int]) -> Any:

@@ -2,20 +2,16 @@
 
 import json
 import re
-import signal
 import sys
-import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO
 
 import click
 from rich.console import Console
-from rich.status import Status
 from rich.text import Text
 
-from ..verify import EXIT_STATUS, Kills, ProgressListener, Report, verify_command
+from ..verify import EXIT_STATUS, Kills, Report, verify_command
+from .supervising import interrupted_once, shown_progress
 
 _COLOURS = {0: "bold green", 1: "bold red", 2: "bold yellow"}
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -88,7 +84,7 @@ def verify(
     reprostate verify -- python train.py --out {dir}
     """
     try:
-        with _interrupted_once(), _shown_progress() as progress:
+        with interrupted_once(), shown_progress() as progress:
             report = verify_command(
                 command, timeout=timeout, steps=steps, kills=kills, ranks=ranks, progress=progress
             )
@@ -104,49 +100,3 @@ def verify(
         text.stylize(_COLOURS[EXIT_STATUS[report.verdict]], 0, len(report.verdict))
         Console(soft_wrap=True).print(text)
     sys.exit(EXIT_STATUS[report.verdict])
-
-
-class _TerminalProgress(ProgressListener):
-    """A line for each launch, and below it the step that the launch has come to."""
-
-    def __init__(self, status: Status) -> None:
-        self._status, self._began, self._shown = status, time.monotonic(), ""
-
-    def begin(self, number: int, why: str) -> None:
-        seconds = time.monotonic() - self._began
-        self._status.console.print(Text(f"{seconds:4.0f} s  launch {number}: {_CONTROL.sub('', why)}", "dim"))
-        self.reach("starting")
-
-    def reach(self, place: str) -> None:
-        if place and place != self._shown:
-            self._shown = place
-            self._status.update(Text(place))
-
-
-@contextmanager
-def _shown_progress() -> Iterator[ProgressListener | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    with Console(stderr=True).status("starting") as status:
-        yield _TerminalProgress(status)
-
-
-@contextmanager
-def _interrupted_once() -> Iterator[None]:
-    """The first signal unwinds, which removes processes and folders. A second one cannot stop that."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    before = {it: signal.getsignal(it) for it in numbers if signal.getsignal(it) != signal.SIG_IGN}  # nohup
-
-    def interrupt(*_: object) -> None:
-        for number in before:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    try:
-        for number in before:
-            signal.signal(number, interrupt)
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

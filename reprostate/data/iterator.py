@@ -63,7 +63,7 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         if spec.name is not None:
             for observer in observers():
-                observer.after_batch(spec.name, self._engine.epochs.ended, self._cursor.position - 1)
+                observer.after_batch(spec.name, self._engine.epochs.ended, self._cursor.position - 1, batch)
         return batch
 
     def __len__(self) -> int:

@@ -98,9 +98,11 @@ class Run:
         record_batches: Container[int] = (),
         trace_steps: Container[int] = (),
     ) -> None:
-        given = locals()
+        given = dict(locals())
+        for observer in observers():
+            observer.amend_run(given)
         self._options = RunOptions(**{field.name: given[field.name] for field in fields(RunOptions)})
-        self._trackers = Trackers(trackers)
+        self._trackers = Trackers(given["trackers"])
         self._start: Start | None = None
 
     def __enter__(self) -> "Run":

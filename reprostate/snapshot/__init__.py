@@ -6,11 +6,13 @@ Other packages use `tree` and the names below.
 
 from .encoding.columns import Unpacker, plain_rows, sequence_of
 from .encoding.digest import digest
+from .encoding.literals import LITERALS, literal_of, parse_literal
 from .files.commit import delete_snapshot, is_committed
 from .files.copying import copy_snapshot
 from .files.crypto import Secret, checked_secret
 from .files.series import is_snapshot, meant_by, newest_number, numbers_in
 from .reading.catalog import stored_in
+from .reading.meanings import REFERENCES, Meanings, changes_in, name_of
 from .reading.opening import is_encrypted, open_snapshot
 from .reading.reader import Listing, Reader
 from .reading.view import Snapshot, read_plain
@@ -25,10 +27,13 @@ from .writing.writer import Writer
 
 __all__ = [
     "COLUMNS",
+    "LITERALS",
     "LOCK",
     "PORTABLE_DTYPES",
+    "REFERENCES",
     "Contents",
     "Listing",
+    "Meanings",
     "PathLike",
     "Reader",
     "Secret",
@@ -42,6 +47,7 @@ __all__ = [
     "Tree",
     "Unpacker",
     "Writer",
+    "changes_in",
     "checked_secret",
     "checksum",
     "copy_snapshot",
@@ -54,13 +60,16 @@ __all__ = [
     "is_reserved",
     "is_snapshot",
     "is_url",
+    "literal_of",
     "locked",
     "may_draw",
     "meant_by",
+    "name_of",
     "newest_number",
     "normalise",
     "numbers_in",
     "open_snapshot",
+    "parse_literal",
     "plain_rows",
     "read_plain",
     "sequence_of",

@@ -29,6 +29,7 @@ CONTAINERS = frozenset(
 )
 FACTORIES = (None, bool, int, float, str, list, tuple, set, deque, dict, OrderedDict, Counter)
 COLUMNS = "columns"
+INFO = "state.info"  # the name that it goes by among the registered objects
 
 
 @dataclass(frozen=True)

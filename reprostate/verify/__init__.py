@@ -7,7 +7,16 @@ from .judging.questions import examine
 from .launching.launcher import Launcher, ProgressListener, command_starter
 from .report import EXIT_STATUS, Report
 
-__all__ = ["EXIT_STATUS", "Kills", "Launcher", "ProgressListener", "Report", "examine", "verify_command"]
+__all__ = [
+    "EXIT_STATUS",
+    "Kills",
+    "Launcher",
+    "ProgressListener",
+    "Report",
+    "command_starter",
+    "examine",
+    "verify_command",
+]
 
 
 def verify_command(

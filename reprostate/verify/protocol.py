@@ -45,6 +45,8 @@ class LaunchPlan:
     advance: dict[str, int] = field(default_factory=dict)  # the loop variables to add to from there on
     donor: str | None = None  # the folder of the launch that kept their values
     lines: int | None = None  # follow values from line to line, most closely before this position
+    replay: int | None = None  # watch nothing, but take a copy of a run through this step
+    original: str = ""  # that run, which the script must not write to
 
     def write(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))

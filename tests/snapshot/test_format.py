@@ -181,7 +181,7 @@ def test_a_damaged_snapshot_gives_its_error(folder, name, error, message):
 def test_columns_give_their_rows():
     def plain(row):
         rest = vars(row.rest) if isinstance(row.rest, SimpleNamespace) else row.rest
-        return row.obs, row.next_obs, str(rest) if isinstance(rest, Fraction) else rest
+        return row.obs, row.next_obs, rest
 
     rows = Snapshot(FIXTURES / "format-2/columns").read("rows")
     assert bits(rows) == bits(deque(map(plain, buffer()[0]), 2000)) and rows[0][1] is rows[1][0]

@@ -4,17 +4,15 @@ A snapshot names the class. It is looked for among the classes that the program 
 imported, and no constructor runs.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import fields, is_dataclass
-from datetime import date, datetime, timedelta, timezone
-from decimal import Decimal
+from datetime import datetime, timezone
 from enum import Enum
-from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
-from uuid import UUID
 
+from ...snapshot import LITERALS, literal_of, parse_literal
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
 from ..origins import fields_of
@@ -143,24 +141,14 @@ def _plan_enum(restore: Restore, saved: Tagged, live: object, place: Location) -
     return lambda: member
 
 
-_LITERALS: dict[type, tuple[Callable[[Any], Tree], Callable[[Any], object]]] = {
-    Decimal: (str, Decimal),
-    Fraction: (str, Fraction),
-    UUID: (str, UUID),
-    date: (date.isoformat, date.fromisoformat),
-    datetime: (datetime.isoformat, datetime.fromisoformat),
-    timedelta: (lambda it: (it.days, it.seconds, it.microseconds), lambda parts: timedelta(*parts)),
-}
-
-
 def _capture_literal(capture: Capture, value: object, place: Location) -> Tree:
     if isinstance(value, datetime) and not isinstance(value.tzinfo, timezone | None):
         raise unsupported(place, "a datetime in a named time zone", "Convert it to UTC.")
-    return Tagged("literal", _LITERALS[type(value)][0](value), type(value).__name__)
+    return literal_of(value)
 
 
 def _plan_literal(restore: Restore, saved: Tagged, live: object, place: Location) -> Build:
-    value = {cls.__name__: parse for cls, (_, parse) in _LITERALS.items()}[saved.extra](saved.value)
+    value = parse_literal(saved)
     return lambda: value
 
 
@@ -170,5 +158,5 @@ IMMUTABLES = [
         "namedtuple", lambda it: _is_named_tuple(type(it)), _capture_named_tuple, _plan_named_tuple, True
     ),
     Adapter("enum", lambda value: isinstance(value, Enum), _capture_enum, _plan_enum, creates=True),
-    Adapter("literal", lambda value: type(value) in _LITERALS, _capture_literal, _plan_literal, creates=True),
+    Adapter("literal", lambda value: type(value) in LITERALS, _capture_literal, _plan_literal, creates=True),
 ]

@@ -12,7 +12,16 @@ from ..ordinary import Baseline
 from ..walks import KEPT, Capture, Restore
 from .families import put_family
 from .schedules import ScheduleSettings, steps_of
-from .settings import GroupSettings, Settings, TableSettings, Values, is_equal, settings_of, table_of
+from .settings import (
+    GroupSettings,
+    Settings,
+    TableSettings,
+    Values,
+    contrast,
+    is_equal,
+    settings_of,
+    table_of,
+)
 
 Record = dict[str, dict[str, Any]]  # by an object's path
 _SHOWN = 3  # settings in one warning
@@ -179,7 +188,9 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
         held = differing if is_family and any(held.values()) else held
     shown = [(it, key, stored[it].get(key, now[it].get(key))) for it in members for key in held[it]]
     restore.changes += (
-        f"{it.name(key)}: {old!r} is now {it.new[key]!r}" for it, key, old in shown if key in now[it]
+        "{}: {} is now {}".format(*contrast(it.name(key), old, it.new[key]))
+        for it, key, old in shown
+        if key in now[it]
     )
     if is_family and held is differing:
         schedules = [it for it in members if isinstance(it, ScheduleSettings)]
@@ -209,7 +220,9 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
         ]
     if ignored and not is_quiet:
         values = [
-            f"{it.name(key)} is {it.new[key]!r} in this script and was {stored[it][key]!r} in the stored run"
+            "{0} is {2} in this script and was {1} in the stored run".format(
+                *contrast(it.name(key), stored[it][key], it.new[key])
+            )
             for it, key in ignored[:_SHOWN]
         ]
         more = f"; {len(ignored) - _SHOWN} more settings differ" if len(ignored) > _SHOWN else ""

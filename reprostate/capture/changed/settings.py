@@ -20,6 +20,7 @@ Values = dict[Key, Any]
 
 _MOST = 256  # entries of a table of settings; a longer one holds data
 _DEEPEST = 4
+_LONGEST = 60  # characters of a value in a message
 
 
 class Settings:
@@ -177,6 +178,21 @@ def as_setting(value: Any) -> Any:
 
 def is_equal(one: Any, other: Any) -> bool:
     return bool(one == other or repr(one) == repr(other))  # a NaN too
+
+
+def contrast(name: str, old: Any, new: Any) -> tuple[str, str, str]:
+    """A setting's name and its two values, for a message. Of long values, the first part that differs."""
+    texts = repr(old), repr(new)
+    if max(map(len, texts)) > _LONGEST and type(old) is type(new) is tuple and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            match pair:
+                case one, other if is_equal(one, other):
+                    continue
+                case (str(key), one), (same, other) if key == same:  # an item of a dict
+                    return contrast(f"{name}[{key!r}]", one, other)
+            return contrast(f"{name}[{index}]", *pair)
+    was, now = (it if len(it) <= _LONGEST else f"{it[: _LONGEST - 3]}..." for it in texts)
+    return name, was, now
 
 
 def _like(live: Any, value: Any) -> Any:

@@ -68,6 +68,16 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> I
             yield prefix + key, before, after
 
 
+def amended(config: dict[str, Any], key: str, text: str) -> dict[str, Any]:
+    """A copy with the new value that `differences` gave for a dotted key."""
+    for name, value in config.items() if key not in config else ():
+        if isinstance(value, dict) and key.startswith(f"{name}."):
+            return config | {name: amended(value, key.removeprefix(f"{name}."), text)}
+    if text == _ABSENT:
+        return {name: value for name, value in config.items() if name != key}
+    return config | {key: json.loads(text)}
+
+
 def _plain(value: Any) -> Any:
     """Equal in every process: no addresses, and no hash order."""
     if isinstance(value, enum.Enum):

@@ -59,7 +59,7 @@ class PlaceRecorder(Observer):
 
     before_interval = before_step
 
-    def after_batch(self, name: str, epoch: int, position: int) -> None:
+    def after_batch(self, name: str, epoch: int, position: int, batch: Any) -> None:
         step, last = self._context.progress.step, self._open.get(name)
         if last and last.step == step and last.is_followed_by(step + 1, epoch, position):
             last.batches += 1

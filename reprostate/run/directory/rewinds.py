@@ -97,7 +97,7 @@ def _carry_out(root: str, number: int, rewind: Rewind) -> None:
     _write(root, number, replace(rewind, done=False))
     with storage_errors("set aside the later part of", root):
         if rewind.sets_aside and start_numbers(root):
-            _copy_record(root, aside)
+            copy_record(root, aside)  # the metrics are cut back only when the rewind is done
         later = [it for it in snapshot_numbers(root) if it > rewind.snapshot]
         for name in () if is_url(root) else (LATEST, BEST):
             if os.path.basename(link_target(f"{root}/{name}") or "") in map(str, later):
@@ -120,11 +120,11 @@ def _write(root: str, number: int, rewind: Rewind) -> None:
     write_json(f"{root}/{REWINDS}", f"{number}.json", asdict(rewind) | {"reopens": label})
 
 
-def _copy_record(root: str, aside: str) -> None:
-    """The metrics are cut back only later, when the rewind is done."""
+def copy_record(root: str, target: str) -> None:
+    """A run's config, lineage, metrics and starts."""
     names = [CONFIG, PARENT, PLACES, *map(file_name, streams_in(root))]
-    copy_files(root, aside, names)
-    copy_files(f"{root}/{STARTS}", f"{aside}/{STARTS}", [f"{it}.json" for it in start_numbers(root)])
+    copy_files(root, target, names)
+    copy_files(f"{root}/{STARTS}", f"{target}/{STARTS}", [f"{it}.json" for it in start_numbers(root)])
 
 
 def copy_files(source: str, target: str, names: Iterable[str]) -> None:

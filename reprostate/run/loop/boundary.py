@@ -6,6 +6,7 @@ import time
 from enum import IntEnum
 
 from ...errors import warn
+from ...observers import observers
 from ..audit import Auditor
 from ..context import RunContext
 from ..directory.layout import ABORT
@@ -71,6 +72,8 @@ class Boundary:
             if options.every_seconds:
                 due |= now - saver.dumped_at >= options.every_seconds
         due |= place is Crossing.LEAVING and progress > saver.dumped  # steps of the script's own
+        for observer in observers() if place <= Crossing.AFTER_STEP else ():
+            self._requests.save |= observer.wants_snapshot(progress.step)
         going_on = place <= Crossing.AFTER_STEP and not last
         abort = bool(going_on and self._abort and os.access(self._abort, os.F_OK))
         limit = options.time_limit if going_on and progress != self.first else None

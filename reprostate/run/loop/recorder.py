@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...observers import observers
 from ..context import RunContext
 from ..directory.results import rank_suffix, save_result
 
@@ -14,6 +15,7 @@ class StepRecorder:
 
     def __init__(self, context: RunContext) -> None:
         self._directory, self._options = Path(context.directory), context.options
+        self._engine = context.engine
         self._trace: tuple[int, torch.profiler.profile] | None = None
 
     def before(self, step: int) -> None:
@@ -23,6 +25,8 @@ class StepRecorder:
             self._trace = step, profiler
 
     def received(self, step: int, batch: Any) -> None:
+        for observer in observers():
+            observer.received(self._engine, batch)
         if step in self._options.record_batches:
             save_result(self._directory / "batches", "batch", step, batch)
 

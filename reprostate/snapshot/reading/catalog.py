@@ -97,21 +97,20 @@ def _covered(block: ShardBlock, offset: Sequence[int], shape: Sequence[int]) -> 
     return 0 if box is None else math.prod(edge.stop - edge.start for edge in box)
 
 
-def stored_in(trees: Iterable[Tree], extras: bool = True) -> Iterator[Stored]:
-    """Each `Stored` in the trees, once, in order."""
-    seen: set[int] = set()
-    roots = list(trees)  # alive to the end, so that no id recurs
-    stack = roots[::-1]
+def stored_in(trees: Iterable[Tree], untag: Callable[[Tagged], Tree] | None = None) -> Iterator[Stored]:
+    """Each `Stored` in the trees, once, in order. `untag` gives what to search in place of a `Tagged`."""
+    seen: dict[int, Tree] = {}  # alive to the end, so that no id recurs
+    stack = list(trees)[::-1]
     while stack:
         value = stack.pop()
         kind = type(value)
         if kind in NATIVE or id(value) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if kind is Stored:
             yield value
         elif kind is Tagged:
-            stack += (value.extra, value.value) if extras else (value.value,)
+            stack += (untag(value),) if untag else (value.extra, value.value)
         elif kind in MAPPINGS:
             stack += [*value, *value.values()][::-1]
         elif kind in SEQUENCES:

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from ...errors import MismatchError, SnapshotNotFoundError
@@ -14,10 +16,13 @@ from ..files.manifest import Manifest
 from ..storage.names import MANIFEST
 from ..storage.store import PathLike, storage_errors
 from ..tensors.dense import CPU
-from ..tree import COLUMNS, Stored, Tagged, Tree
+from ..tree import COLUMNS, CONTAINERS, Stored, Tagged, Tree
 from .catalog import stored_in
+from .meanings import Meanings
 from .opening import open_reader
 from .reader import Reader
+
+Untag = Callable[[Tagged], Tree]
 
 
 class Snapshot:
@@ -66,6 +71,7 @@ class Snapshot:
         """One object's state, checked, on the CPU: for a module, what its `load_state_dict` takes.
 
         Sharded tensors come whole. Of anything else that differs between ranks, this is rank 0's.
+        Of a plain object that set-up made, it is a dict of the attributes that training has changed.
         """
         reader = self._reader
         if name not in reader.contents().objects:
@@ -73,10 +79,9 @@ class Snapshot:
         tree = reader.contents().objects[name]
         if not (isinstance(tree, Tagged) and tree.kind == "partition"):
             return self._plain(tree)
-        trees = [reader.contents(rank).objects.get(name, {}) for rank in range(reader.world_size)]
-        merged, *rest = self._plain(trees)
-        for part in rest:
-            _merge(merged, part)
+        merged = self._plain(tree)
+        for rank in range(1, reader.world_size):
+            _merge(merged, self._plain(reader.contents(rank).objects.get(name, {}), rank))
         return merged
 
     def check(self) -> None:
@@ -92,43 +97,56 @@ class Snapshot:
         with parsing(self._reader.catalog.file):
             return self._reader.header[name]
 
-    def _plain(self, tree: Tree) -> Any:
-        return read_plain(self._reader, tree)
+    def _plain(self, tree: Tree, rank: int = 0) -> Any:
+        with parsing(self._reader.catalog.file):
+            meanings = Meanings(self._reader.contents(rank))
+        return read_plain(self._reader, tree, meanings)
 
 
-def read_plain(reader: Reader, tree: Tree) -> Any:
-    """The values of one of the reader's trees, as `Snapshot.read` gives them."""
-    leaves = reader.read(dict.fromkeys(stored_in([tree], extras=False), CPU))
-    with parsing(f"{reader.path}/{MANIFEST}"):
-        return _plain(tree, leaves, {})
+def read_plain(reader: Reader, tree: Tree, meanings: Meanings | None = None) -> Any:
+    """The values of one of the reader's trees. Without `meanings` they are a tree too, with no tags."""
+    untag: Untag = meanings.of if meanings else attrgetter("value")
+    with parsing(file := f"{reader.path}/{MANIFEST}"):
+        wanted = dict.fromkeys(stored_in([tree], untag), CPU)
+    copier = _Copier(reader.read(wanted), meanings.of_key if meanings else untag)
+    with parsing(file):
+        return copier.copy(tree, untag)
 
 
-def _plain(value: Tree, leaves: dict[Stored, Any], done: dict[int, Any]) -> Any:
-    """A copy of the tree, with its leaves read and every `Tagged` replaced by its value."""
-    kind = type(value)
-    if kind in NATIVE:
-        return value
-    if kind is Stored:
-        return leaves[value]
-    if kind is Tagged and value.kind == COLUMNS:
-        if id(value.value) not in done:
-            done[id(value.value)] = plain_rows(_plain(value.value, leaves, done))
-        return done[id(value.value)]
-    if kind is Tagged:
-        return _plain(value.value, leaves, done)
-    if kind is tuple or kind is frozenset:
-        return kind([_plain(item, leaves, done) for item in value])
-    if id(value) in done:
-        return done[id(value)]
-    result = done[id(value)] = copy.copy(value)
-    if kind in MAPPINGS:
-        result.clear()
-        for key, item in value.items():
-            result[_plain(key, leaves, done)] = _plain(item, leaves, done)
-    elif kind in SEQUENCES:
-        result.clear()
-        (result.update if kind is set else result.extend)([_plain(item, leaves, done) for item in value])
-    return result
+class _Copier:
+    def __init__(self, leaves: dict[Stored, Any], untag_key: Untag) -> None:
+        self._leaves, self._untag_key = leaves, untag_key
+        self._done: dict[int, Any] = {}
+
+    def copy(self, value: Tree, untag: Untag) -> Any:
+        """The tree with its leaves read, and with no `Tagged`."""
+        kind, done = type(value), self._done
+        if kind in NATIVE:
+            return value
+        if kind is Stored:
+            return self._leaves[value]
+        if kind is Tagged and value.kind == COLUMNS:
+            if id(value.value) not in done:
+                done[id(value.value)] = plain_rows(self.copy(value.value, untag))
+            return done[id(value.value)]
+        if kind is Tagged:
+            return self.copy(untag(value), untag)
+        untag = self._untag_key if kind is set or kind is frozenset else untag
+        if kind is tuple or kind is frozenset:
+            return kind([self.copy(item, untag) for item in value])
+        if kind not in CONTAINERS:
+            return value
+        if id(value) in done:
+            return done[id(value)]
+        result = done[id(value)] = copy.copy(value)
+        if kind in MAPPINGS:
+            result.clear()
+            for key, item in value.items():
+                result[self.copy(key, self._untag_key)] = self.copy(item, untag)
+        elif kind in SEQUENCES:
+            result.clear()
+            (result.update if kind is set else result.extend)([self.copy(item, untag) for item in value])
+        return result
 
 
 def _merge(merged: Any, part: Any) -> None:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ... import live
 from ...engine import Engine
 from ...observers import Dump, Load, Observer, subscribe
-from ..protocol import LOGS, TAKEN, VARIABLE
+from ..protocol import LOGS, TAKEN, VARIABLE, LaunchPlan
 from .source import adopt_caller
 from .watch import Watch
 
@@ -20,8 +20,15 @@ _RECORDED_SEED = 1_234_567_890
 
 
 def attach() -> None:
-    if TAKEN not in os.environ and VARIABLE in os.environ:
+    if TAKEN in os.environ or VARIABLE not in os.environ:
+        return
+    plan = LaunchPlan.read(folder := Path(os.environ[VARIABLE]))
+    if plan.replay is None:
         subscribe(_WatchObserver(the_watch()))
+    else:
+        from .replayer import Replayer  # which imports `run`, as few of the scripts that are verified do
+
+        subscribe(Replayer(folder, plan, plan.replay))
 
 
 @cache

@@ -230,3 +230,13 @@ def test_a_new_key_of_info_stays_and_one_that_training_deleted_does_not(tmp_path
 def test_names_that_are_no_text_are_refused(changed, tmp_path):
     with pytest.raises(rs.UsageError, match="changed is a list of names"):
         rs.State(1).load(tmp_path, changed=changed)
+
+
+def test_of_a_long_setting_only_the_part_that_differs_is_told(tmp_path, capsys):
+    for steps in 10, 20:
+        with rs.State(1) as state:
+            optimizer = state.register("opt", torch.optim.SGD([state.register("w", torch.ones(1))], 0.1))
+            state.register("rate", torchs.OneCycleLR(optimizer, 0.1, steps))
+            with rs.Run(tmp_path, changed=["rate"]) as run:
+                list(run.iterate(steps=1))
+    assert "rate._schedule_phases[0]['end_step']: 2.0 is now 5.0\n" in capsys.readouterr().err

@@ -1,0 +1,150 @@
+"""Steer a script's `Run` to one step of a copy of its run, and keep that step's snapshot and batches."""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ... import live, ranks
+from ...engine import Engine
+from ...errors import UsageError
+from ...observers import Dump, Load, Observer
+from ...run.arguments.config import as_config
+from ...run.context import Progress
+from ...run.directory.layout import SEED, SNAPSHOTS, read_config, read_json
+from ...run.directory.results import save_result
+from ...run.directory.values import resolved
+from ..protocol import TAKEN, LaunchPlan
+from .journal import Journal
+from .trespass import forbid_writing
+
+# That are kept of one loader's batches, since an evaluation in the step takes a whole dataset.
+_MOST_FILES, _MOST_BYTES = 256, 1 << 30
+# None of these changes a bit of the training.
+_SWITCHED_OFF = {
+    **dict.fromkeys(("mirror", "parent", "every_steps", "every_seconds", "time_limit")),
+    **dict.fromkeys(("trackers", "trace_steps", "record_batches"), ()),
+    **dict.fromkeys(("audit", "background", "archive_source", "progress"), False),
+}
+
+
+class Replayer(Observer):
+    def __init__(self, folder: Path, plan: LaunchPlan, step: int) -> None:
+        self._journal, self._directory, self._target = Journal(folder, plan), plan.directory, step
+        self._has_run = False
+        self._boundary: int | None = None  # the last step at which the run could have dumped
+        self._stride = 1  # the most steps between two of those
+        self._last_batch: Any = None
+        self._files, self._bytes = Counter[str](), Counter[str]()
+        forbid_writing(plan.original, self._journal)
+
+    def amend_run(self, arguments: dict[str, Any]) -> None:
+        if arguments["directory"] is None:
+            self._journal.refuse("ignores {dir}: it gives its Run no directory", "")
+        self._journal.require_inside(arguments["directory"], "keeps its run in")
+        if self._has_run:
+            self._journal.refuse("makes a second Run", "; replay one stage at a time")
+        self._has_run, os.environ[TAKEN] = True, "1"
+        self._journal.record("hello", rank=ranks.rank(), program=sys.argv[0])
+        # A script that keeps its run in a folder below {dir} finds the copy all the same.
+        arguments.update(_SWITCHED_OFF, directory=self._directory)
+        if arguments["config"] is not None:
+            arguments["config"] = self._as_recorded(
+                as_config(arguments["config"]), read_config(self._directory)
+            )
+
+    def choose_seed(self) -> int | None:
+        return (read_json(self._directory, SEED) or {}).get("seed")
+
+    def before_writing(self, path: str, deed: str) -> None:
+        self._journal.require_inside(path, deed)
+
+    def before_dump(self, engine: Engine, dump: Dump) -> None:
+        self._journal.require_inside(dump.path, "dumps to")
+
+    def wants_snapshot(self, step: int) -> bool:
+        """Where dumps can come only every so many steps, the last chance before the target is taken."""
+        self._stride = max(self._stride, 0 if self._boundary is None else step - self._boundary)
+        self._boundary = step
+        return step <= self._target < step + self._stride
+
+    def after_dump(self, engine: Engine, dump: Dump) -> None:
+        self._note_snapshot(engine, dump.path)
+
+    def after_load(self, engine: Engine, load: Load) -> None:
+        if self._has_run and load.whole:
+            if _step(engine) > self._target:  # a label counts steps only, and not the intervals before them
+                self._journal.refuse("was given a snapshot from after the step", "; give replay the key")
+            self._note_snapshot(engine, load.path)
+
+    def after_batch(self, name: str, epoch: int, position: int, batch: Any) -> None:
+        engine = live.require_engine()
+        if self._has_run and batch is not None and _step(engine) == self._target:
+            samples = None
+            with engine.streams.preserved(), suppress(UsageError):  # an iterable dataset has no indices
+                samples = as_config({"": engine.registry.objects[name].indices(epoch, position)})[""]
+            self._keep(engine, batch, loader=name, epoch=epoch, position=position, samples=samples)
+            self._last_batch = batch
+
+    def received(self, engine: Engine, item: Any) -> None:
+        is_a_count = type(item) is int and item in (engine.clock.steps_done, engine.clock.intervals_done)
+        if _step(engine) == self._target and not (item is self._last_batch or is_a_count):
+            self._keep(engine, item, **dict.fromkeys(("loader", "epoch", "position", "samples")))
+
+    def logged(self, engine: Engine, stream: str, values: Mapping[str, Any]) -> None:
+        step = _step(engine)
+        step = step if engine.clock.inside else max(step, self._boundary or 0)  # the best may be loaded
+        self._journal.record("row", step=step, stream=stream, values=resolved(dict(values)))
+
+    def before_step(self, engine: Engine) -> None:
+        if self._has_run and _step(engine) == self._target:
+            self._journal.record("arrived")
+
+    def after_step(self, engine: Engine) -> None:
+        if ranks.rank() == 0:
+            self._journal.tell_progress(f"step {_step(engine)}")
+        if self._has_run and _step(engine) > self._target:
+            self._journal.record("passed", digest=engine.digest())
+            self._journal.hold(ranks.rank(), ranks.world_size())
+
+    before_interval, after_interval = before_step, after_step
+
+    def _note_snapshot(self, engine: Engine, path: str) -> None:
+        if os.path.dirname(path) == f"{self._directory}/{SNAPSHOTS}":
+            self._journal.record("snapshot", step=_step(engine), file=os.path.relpath(path, self._directory))
+
+    def _keep(self, engine: Engine, batch: Any, **place: Any) -> None:
+        """At once, since the step may change the batch in place, or die of it."""
+        owner, file, why = re.sub(r"[^\w-]", "_", place["loader"] or "item"), None, None
+        self._files[owner] += 1
+        if self._files[owner] > _MOST_FILES or self._bytes[owner] > _MOST_BYTES:
+            why = "enough of this loader's batches are kept"
+        else:
+            name = owner if self._files[owner] == 1 else f"{owner}.{self._files[owner]}"
+            try:
+                with engine.streams.preserved():
+                    path = save_result(Path(self._directory, "batches"), name, self._target, batch)
+            except Exception as error:  # a batch may be anything, and the script must not fail for that
+                why = f"{type(error).__name__}: {error}"
+            else:
+                file = os.path.relpath(path, self._directory)
+                self._bytes[owner] += path.stat().st_size
+        self._journal.record("batch", file=file, rank=ranks.rank(), why=why, **place)
+
+    def _as_recorded(self, live: Any, saved: Any) -> Any:
+        """The config, with the run's own values wherever `{dir}` has gone into it."""
+        if isinstance(live, dict) and isinstance(saved, dict):
+            return {
+                key: self._as_recorded(it, saved[key]) if key in saved else it for key, it in live.items()
+            }
+        if isinstance(live, list) and isinstance(saved, list) and len(live) == len(saved):
+            return list(map(self._as_recorded, live, saved))
+        return saved if isinstance(live, str) and self._directory in live else live
+
+
+def _step(engine: Engine) -> int:
+    return Progress(engine.clock.steps_done, engine.clock.intervals_done, engine.clock.lead_in).step

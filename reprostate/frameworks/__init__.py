@@ -21,7 +21,7 @@ from .files import (
     replacing_folder,
 )
 from .holdings import tensors_in, tensors_in_files
-from .roster import Roster, frozen_parameters
+from .roster import Roster, frozen_parameters, unused_name
 
 __all__ = [
     "KEY",
@@ -45,5 +45,6 @@ __all__ = [
     "require_loader",
     "tensors_in",
     "tensors_in_files",
+    "unused_name",
     "way_on",
 ]

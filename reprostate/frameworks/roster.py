@@ -1,6 +1,6 @@
 """Register a framework's objects, beside whatever the script has registered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, count
 from typing import TypeVar
@@ -55,7 +55,7 @@ class Roster:
         objects = registry.objects
         found = (known for wanted in (obj, instead_of) for known, it in objects.items() if it is wanted)
         if (chosen := next(found, None)) is None:
-            chosen = next(it for it in chain([name], (f"{name}_{n}" for n in count(1))) if it not in objects)
+            chosen = unused_name(name, objects)
             self._names.append(chosen)
         self._known.append(chosen)
         if is_fixed:
@@ -76,6 +76,10 @@ class Roster:
                     f"{path!r} in skip= names no attribute. A path begins with the name of an object, as "
                     f"'model.cache' does. The names are {', '.join(dict.fromkeys(self._known))}."
                 )
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    return next(it for it in chain([name], (f"{name}_{n}" for n in count(1))) if it not in taken)
 
 
 def frozen_parameters(*models: nn.Module) -> list[nn.Parameter]:

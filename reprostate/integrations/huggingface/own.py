@@ -14,7 +14,7 @@ from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from ...frameworks import Roster
+from ...frameworks import Roster, unused_name
 
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _YEAR = 365 * 24 * 3600
@@ -25,11 +25,10 @@ class OwnState:
 
     def __init__(self, trainer: Any, roster: Roster) -> None:
         self._trainer, self._roster, self._holder = trainer, roster, nn.Module()
-        self.callbacks: list[TrainerCallback] = [
-            it
-            for it in trainer.callback_handler.callbacks  # but for those of transformers that only report
-            if isinstance(it, ExportableState) or not _is_stock(type(it))
-        ]
+        self.callbacks: dict[str, TrainerCallback] = {}  # by class, so that a new one displaces none
+        for it in trainer.callback_handler.callbacks:
+            if isinstance(it, ExportableState) or not _is_stock(type(it)):  # the others only report
+                self.callbacks[unused_name(type(it).__name__, self.callbacks)] = it
         self._fixed = vars(self._holder) | {"callbacks": self.callbacks}
         self._readings: list[tuple[TrainerCallback, str, Any]] = []
         self.before_dump()
@@ -41,10 +40,10 @@ class OwnState:
         earliest = [clock() for clock in _CLOCKS]
         yield
         parts = set(self._trainer.model_wrapped.modules())
-        for callback in self.callbacks:
+        for owner, callback in self.callbacks.items():
             for name, value in vars(callback).items():
                 if isinstance(value, nn.Module) and value not in parts:  # a teacher, or an average
-                    self._roster.add(f"{type(callback).__name__}_{name}", value)
+                    self._roster.add(f"{owner}_{name}", value)
                 elif _is_time_since(earliest, value):
                     self._readings.append((callback, name, value))
 

@@ -72,7 +72,7 @@ class Training:
         begin_saving(folder)
         yield
         self.progress.is_save_unseen = any(
-            type(it).on_save is not TrainerCallback.on_save for it in self._own.callbacks
+            type(it).on_save is not TrainerCallback.on_save for it in self._own.callbacks.values()
         )
         # Any file but the model's is left from an earlier save of this step, and about to be overwritten.
         files = tensors_in_files(folder, but=(*_UNRELIABLE, "optimizer", "scheduler"))

@@ -11,7 +11,7 @@ import transformers
 import reprostate as rs
 from reprostate.integrations.accelerate import attach
 from tests.integrations.huggingface.pieces import Net
-from tests.integrations.huggingface.trainers import build, outcome
+from tests.integrations.huggingface.trainers import Meddler, build, outcome
 from tests.processes import in_child
 
 TRAIN, ATTACH = "trainer.train(..., ", "attach(accelerator, "
@@ -36,7 +36,7 @@ class Describing(transformers.TrainerCallback):
         self.describe = lambda: "new"
 
 
-def trained(folder, resume=None, changed=None, skip=(), also=None, **options):
+def trained(folder, resume=None, changed=None, skip=(), also=None, build=build, **options):
     trainer = build(folder, **{"max_steps": 4, "logging_steps": 1} | options)
     if also:
         rs.State().register(also, torch.zeros(3))
@@ -65,13 +65,25 @@ def test_a_new_object_beside_the_trainer_is_refused_until_it_is_named(resume, st
     assert extended(**advised(rs.MismatchError, TRAIN, extended))["model"] == stored[1]["model"]
 
 
-def test_a_new_callback_of_the_trainer_needs_no_name(resume, stored):
-    assert (
-        resume(callbacks=[transformers.TrainerCallback, type("New", (transformers.TrainerCallback,), {})])[
-            "model"
-        ]
-        == stored[1]["model"]
-    )
+def test_a_new_callback_in_front_takes_no_others_state(resume, stored):
+    def with_another(*args, **options):
+        trainer = build(*args, **options)
+        meddler = trainer.pop_callback(Meddler)
+        trainer.add_callback(type("New", (transformers.TrainerCallback,), {}))
+        trainer.add_callback(meddler)
+        return trainer
+
+    assert resume(build=with_another) == stored[1]
+
+
+def test_a_callback_that_is_gone_is_refused_until_it_is_named(resume):
+    def without(*args, **options):
+        trainer = build(*args, **options)
+        trainer.remove_callback(Meddler)
+        return trainer
+
+    run = partial(resume, build=without)
+    assert run(**advised(rs.MismatchError, TRAIN, run))["steps"] == 4
 
 
 @pytest.mark.parametrize("change", [{"gradient_accumulation_steps": 1}, {"per_device_train_batch_size": 2}])
@@ -85,7 +97,7 @@ def test_a_change_that_moves_the_trainers_data_is_refused_with_the_only_way_on(r
     ("options", "path"),
     [
         ({"model": Switching}, "model.activation"),
-        ({"callbacks": [Describing]}, "trainer.callbacks.1.describe"),
+        ({"callbacks": [Describing]}, "trainer.callbacks.Describing.describe"),
     ],
 )
 def test_what_the_trainer_cannot_save_is_reported_and_can_be_skipped(tmp_path, options, path):

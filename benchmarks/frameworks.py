@@ -1,14 +1,18 @@
-"""A training step with and without reprostate, in the `Trainer` and in accelerate.
+"""A training step with and without reprostate, in each framework: python benchmarks/frameworks.py
 
-Each contender trains in a process of its own, since a State changes torch's settings. The two take turns
-step by step, so that both meet the same load on the machine.
+Each contender trains in a process of its own, since a State changes torch's settings. They take turns
+step by step, so that all meet the same load on the machine. One is the framework alone in torch's
+deterministic mode, which a State turns on and which has a cost of its own.
 """
 
+import logging
 import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 
+import lightning as L
 import torch
 import transformers
 from accelerate import Accelerator
@@ -17,6 +21,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import reprostate as rs
 from reprostate.integrations.accelerate import attach
+from reprostate.integrations.lightning import Exact, ModelCheckpoint
 from reprostate.integrations.transformers import Trainer
 
 BATCH_SIZE, ROUNDS = 8, 100
@@ -32,6 +37,28 @@ def model_and_data(width, layers, tokens):
     return GPT2LMHeadModel(config), [
         {"input_ids": it, "labels": it} for it in torch.randint(256, (4096, tokens))
     ]
+
+
+def with_lightning(exact, size, step_ended):
+    class Task(L.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.model(**batch).loss)
+            return loss
+
+        def on_train_batch_end(self, *args):
+            step_ended()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    task = Task()
+    task.model, data = model_and_data(*size)
+    loader = (rs.DataLoader if exact else torch.utils.data.DataLoader)(data, BATCH_SIZE, shuffle=True)
+    with tempfile.TemporaryDirectory() as folder:
+        saver = (ModelCheckpoint if exact else L.pytorch.callbacks.ModelCheckpoint)(folder)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        callbacks = [Exact(), saver] if exact else [saver]
+        L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet).fit(task, loader)
 
 
 def with_trainer(exact, size, step_ended):
@@ -62,10 +89,10 @@ def with_accelerate(exact, size, step_ended):
 class Contender:
     """Calling it has its process take one step, and gives the time of that."""
 
-    def __init__(self, train, exact, size):
+    def __init__(self, train, side, size):
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, train, exact, size)
+            target=_serve, args=(theirs, train, side, size)
         )
         self._process.start()
         theirs.close()
@@ -80,7 +107,7 @@ class Contender:
         self._process.join()
 
 
-def _serve(pipe, train, exact, size):
+def _serve(pipe, train, side, size):
     def step_ended():
         nonlocal began
         pipe.send(time.perf_counter() - began)
@@ -89,18 +116,25 @@ def _serve(pipe, train, exact, size):
         began = time.perf_counter()
 
     began = time.perf_counter()
-    if exact:
+    if side == "reprostate":
         rs.State(7)
-    train(exact, size, step_ended)
+    elif side == "deterministic":
+        torch.use_deterministic_algorithms(True)
+    train(side == "reprostate", size, step_ended)
 
 
 def main():
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     torch.set_num_threads(1)
-    for name, train in (("Trainer", with_trainer), ("accelerate", with_accelerate)):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    frameworks = {"Lightning": with_lightning, "Trainer": with_trainer, "accelerate": with_accelerate}
+    for name, train in frameworks.items():
         for model, size in MODELS.items():
-            contenders = {name: Contender(train, False, size), "reprostate": Contender(train, True, size)}
-            report(f"A step of {name}, {model}", in_turns(contenders, ROUNDS), target=1.02)
+            contenders = {
+                side: Contender(train, side, size) for side in (name, "deterministic", "reprostate")
+            }
+            report(f"A step of {name}, {model}", in_turns(contenders, ROUNDS), target=1.02, against=[name])
             for contender in contenders.values():
                 contender.close()
 

@@ -154,7 +154,8 @@ class Team:
     def _share(self, error: Exception | None) -> Any:
         (from_end,) = self._open("together", [0 if error is None else self.size - self.rank])
         if from_end:
-            return self.broadcast([self.rank, type(error).__name__, str(error)], self.size - from_end)
+            kind = next((it for it in type(error).__mro__ if it.__module__ == errors.__name__), type(error))
+            return self.broadcast([self.rank, kind.__name__, str(error)], self.size - from_end)
         return None
 
     def _pack(self, call: str, values: Sequence[Any]) -> list[torch.Tensor]:

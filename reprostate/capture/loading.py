@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ema import EMA, restart
 from ..errors import caution
-from ..ranks import rank, world_size
+from ..layout import layout
 from ..snapshot import Reader
 from ..snapshot.tree import Stored, Target, Tree
 from .adapters.instances import PLAIN
@@ -18,8 +18,8 @@ from .ordinary import SetUp
 from .walks import Restore, is_kind
 
 
-def own_contents(reader: Reader, resharded: bool) -> Any:
-    return reader.contents(0 if resharded or reader.world_size != world_size() else rank())
+def own_contents(reader: Reader) -> Any:
+    return reader.contents(layout().source(reader.header, reader.world_size))
 
 
 class LoadPlan:
@@ -29,7 +29,7 @@ class LoadPlan:
         self, reader: Reader, only: list[str] | None, restore: Restore, setup: SetUp, ledger: Ledger
     ) -> None:
         self._reader, self._restore, self._ledger, self._is_whole = reader, restore, ledger, only is None
-        contents = own_contents(reader, restore.resharded)
+        contents = own_contents(reader)
         self._saved = saved = {**contents.objects, INFO: contents.own["info"]}
         self.names = sorted({*saved, *restore.objects} if only is None else {*only})
         # Format 1 has no record of set-up, and so no changes.

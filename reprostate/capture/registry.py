@@ -167,7 +167,7 @@ class Registry:
     def plan(self, reader: Reader, only: list[str] | None, coverage: Coverage) -> LoadPlan:
         """Nothing is changed, but set-up is over."""
         resharded = bool(layout().differences(reader.header, reader.world_size))
-        contents = own_contents(reader, resharded)
+        contents = own_contents(reader)
         facts = contents.own.get("setup", {})
         self._note_origins()
         self.end_setup([name for name, it in facts.items() if it["from_register"]])

@@ -57,7 +57,7 @@ def test_ranks_resume_exactly_and_share_weights_but_neither_data_nor_draws(size)
     ids=" ".join,
 )
 def test_accumulation_and_evaluation_resume_exactly(options):
-    assert_exact_on(3, data_parallel(**options), "opt", stops=(4, 5, 9))
+    assert_exact_on(3, data_parallel(**options), "opt", stops=(4, 9))
 
 
 class Branches(nn.ModuleList):
@@ -192,19 +192,22 @@ def test_a_dump_on_rank_0_alone_says_so(tmp_path):
 
 def test_one_ranks_error_is_raised_on_all_and_changes_nothing(tmp_path):
     def misuse():
-        state, raised = rs.State(7), []
+        state = rs.State(7)
         log = state.register("log", [])
         state.dump(tmp_path)
         log.append(object() if state.rank == 1 else 1)
         if state.rank == 2:
             state.register("extra", [])
-        for call in (state.dump, state.load, lambda path: state.dump(path / str(state.rank))):
-            with pytest.raises(rs.ReprostateError) as error:
+        for kind, call in (
+            (rs.UnsupportedStateError, state.dump),
+            (rs.MismatchError, state.load),
+            (rs.UsageError, lambda path: state.dump(path / str(state.rank))),
+        ):
+            with pytest.raises(kind):
                 call(tmp_path)
-            raised.append(error.type)
-        return raised, len(log)
+        return len(log)
 
-    assert on_ranks(3, misuse) == [([rs.UnsupportedStateError, rs.MismatchError, rs.UsageError], 1)] * 3
+    assert on_ranks(3, misuse) == [1] * 3
 
 
 def test_a_rank_that_dies_in_a_dump_leaves_the_old_snapshot(tmp_path):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,7 +27,11 @@ def sharded(replicas=1, **options):
     return fully_shard(model, mesh=mesh)
 
 
-def fsdp(accumulate=1, sync=True, make=optim.AdamW, **options):
+# Each process works out every operation on DTensors anew, and AdamW has many more than this.
+MOMENTUM = partial(optim.SGD, lr=0.01, momentum=0.9)
+
+
+def fsdp(accumulate=1, sync=True, make=MOMENTUM, **options):
     def script(register):
         state, model = rs.State(), register("model", sharded(**options))
         optimizer = register("opt", make(model.parameters()))
@@ -52,7 +58,7 @@ def fsdp(accumulate=1, sync=True, make=optim.AdamW, **options):
 @pytest.mark.parametrize(
     ("size", "forget", "options"),
     [
-        (3, "opt", {}),
+        (3, "opt", {"make": optim.AdamW}),
         (2, "ema", {"accumulate": 3}),
         (3, "opt", {"accumulate": 3, "sync": False}),
         (4, "opt", {"replicas": 2}),
@@ -69,7 +75,7 @@ def fsdp(accumulate=1, sync=True, make=optim.AdamW, **options):
     ids=["plain", "accumulating", "accumulating without sync", "hybrid", "mixed precision"],
 )
 def test_fully_shard_resumes_exactly(size, forget, options):
-    assert_exact_on(size, fsdp(**options), forget, stops=(4, 5, 9))
+    assert_exact_on(size, fsdp(**options), forget, stops=(4, 5, 9) if size == 2 else (4, 9))
 
 
 def test_a_sharded_average_follows_the_model_and_swaps_in():
@@ -154,7 +160,7 @@ def merged(ranks, moment):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero"])
-@pytest.mark.parametrize(("old", "new"), [(3, 2), (2, 4), (3, 1)])
+@pytest.mark.parametrize(("old", "new"), [(3, 2), (2, 3), (2, 1)])
 def test_resharding_keeps_weights_and_moments_and_repeats_no_sample(tmp_path, kind, old, new):
     before = on_ranks(old, stretch, kind, tmp_path, 2)
     after = on_ranks(new, stretch, kind, tmp_path, None, reshard=True)

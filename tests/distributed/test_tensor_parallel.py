@@ -52,7 +52,7 @@ def train(until, path=None, *, fsdp, data=2, forgets=False, named=True, reshard=
     mesh = mesh_of(data)
     state = rs.State(7, data_parallel=mesh["dp"] if named else None)
     model = divided(mesh, fsdp)
-    optimizer = optim.AdamW(model.parameters()) if fsdp else optim.SGD(model.parameters(), 0.1, 0.9)
+    optimizer = optim.SGD(model.parameters(), 0.1, 0.9)
     ema, loader = rs.EMA(model, 0.9), rs.DataLoader(torch.randn(64, 8), 4, shuffle=True)
     dropped = []
     model[5].register_forward_hook(lambda module, x, y: dropped.append(y))

@@ -1,11 +1,13 @@
 """`tests.resuming` on several ranks."""
 
+import tempfile
 from functools import partial
 
 from torch import nn
 
+import reprostate as rs
 from tests.processes import on_ranks
-from tests.resuming import resumed, straight
+from tests.resuming import joined, resumed, straight, stretch
 
 
 def net():
@@ -28,8 +30,18 @@ def outcomes(size, script, stops, **options):
 
 
 def assert_exact_on(size, script, forget, stops=(2, 3, 6)):
-    expected, seen = outcomes(size, script, stops)
-    assert seen == expected
-    control = by_rank(resumed(script, (stops[0], stops[-1]), partial(on_ranks, size), forget=[forget]))
+    """The control follows the straight run in its processes, since a process costs more than its steps."""
+
+    def straight_and_control(path):
+        seen = []
+        for until, options in ((stops[-1], ()), (stops[0], (path, [forget])), (stops[-1], (path, [forget]))):
+            seen.append(stretch(script, until, *options))
+            rs.State.reset()
+        return seen[0], joined(seen[1:])
+
+    with tempfile.TemporaryDirectory() as folder:
+        expected, control = map(list, zip(*on_ranks(size, straight_and_control, f"{folder}/it"), strict=True))
+    assert by_rank(resumed(script, stops, partial(on_ranks, size))) == expected
+    assert [own[: stops[0]] for own in control] == [own[: stops[0]] for own in expected]
     assert control != expected, f"the run does not depend on {forget}"
     return expected

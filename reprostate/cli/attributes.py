@@ -16,8 +16,8 @@ def changed_attributes(contents: Contents) -> dict[str, Attributes]:
     """
     found: dict[str, Attributes] = {}
     for name, changes in changes_in(contents).items():
-        holders = {_keys(path): it for path, it in changes.items() if kind_of(unwrapped(it)) == "scheduler"}
-        holders[()] = contents.objects.get(name, contents.own["info"])
+        holders: dict[tuple[str, ...], Tree] = {(): contents.objects.get(name, contents.own["info"])}
+        holders |= {_keys(path): it for path, it in changes.items() if kind_of(unwrapped(it)) == "scheduler"}
         for path, change in changes.items():
             keys = _keys(path)
             if not any(_repeats(change, holders.get(keys[:at]), keys[at:]) for at in range(len(keys))):

@@ -54,7 +54,7 @@ def say_run(run: Facts) -> None:
         [(title, *change) for title, it in numbered for change in it.get("config_changes", {}).items()],
     )
     say_table(
-        "Changes to the state", [(title, line) for title, it in numbered for line in it.get("changes", ())]
+        "Changes to the script", [(title, line) for title, it in numbered for line in it.get("changes", ())]
     )
     say_table(
         "Latest metrics",

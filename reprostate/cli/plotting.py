@@ -22,7 +22,7 @@ _MOST_PANELS = 24
 _FEW_POINTS = 30  # so few that each gets a dot
 _MARKS: dict[str, dict[str, Any]] = {
     "resume": {"linestyle": ":", "linewidth": 1.2},
-    "fork": {"linestyle": "--", "linewidth": 1.2},
+    "fork": {"linestyle": "--", "linewidth": 3, "alpha": 0.45, "zorder": 1},
     "NaN or infinity": {"linestyle": "", "marker": "x"},
 }
 

@@ -18,7 +18,7 @@ class Resumer:
 
     def __init__(self, context: RunContext, history: History, record: StartRecord | None) -> None:
         self._context, self._record = context, record
-        self.changes: tuple[str, ...] = ()
+        self.changes = tuple[str, ...]()
         with context.housekeeping():  # as the load of a resume does
             context.engine.end_setup()
         self.notes = history.resume(self._load)

@@ -211,8 +211,9 @@ class Run:
             start.requests.score = start.requests.score if number is None else float(number)
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"A score is one number, not {score!r:.60}.") from None
-        for observer in observers() if number is not None else ():
-            observer.scored(start.context.engine, float(number))
+        if number is not None:
+            for observer in observers():
+                observer.scored(start.context.engine, float(number))
         start.requests.save = start.loop.reported = True
         if start.boundary.is_between_steps and (start.context.team.size == 1 or not start.saver.is_dumped):
             start.boundary.cross(Crossing.OUTSIDE_LOOP)

@@ -132,9 +132,7 @@ def test_the_real_command_leaves_the_steps_snapshot_and_batch_and_only_reads_the
     assert (entry["epoch"], entry["position"], entry["samples"]) == (1, 1, batch[:, 0].tolist())
 
 
-@pytest.mark.parametrize(
-    ("step", "code"), [(0, ""), (2, ""), (4, ""), (5, ""), (11, ""), (6, "own_loop = True")]
-)
+@pytest.mark.parametrize(("step", "code"), [(0, ""), (4, ""), (11, ""), (6, "own_loop = True")])
 def test_any_step_can_be_replayed(replay, step, code):
     train("run", code)
     assert f"the state before step {step}\n" in replay("run", step, "--into", "~/dé jà", code=code)

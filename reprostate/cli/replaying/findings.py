@@ -81,7 +81,10 @@ class Findings:
         if not checked:
             say("", "The replay is unchecked: the run has recorded no metric of these steps to compare.")
             return UNCHECKED
-        span = f"{counted(len(checked), 'value')} of steps {min(checked)} to {max(checked)}"
+        first, last = min(checked), max(checked)
+        span = f"{counted(len(checked), 'value')} of " + (
+            f"steps {first} to {last}" if first < last else f"step {last}"
+        )
         but = f", with {counted(len(self._left_out), 'metric')} left out" if self._left_out else ""
         say("", f"The replay agrees with the run's metrics: {span}{but}.")
         if not was_taken:
@@ -116,8 +119,11 @@ class Findings:
             "",
             f"The replay differs from the run at step {self.partings[0].step}, so these files are wrong.",
         )
-        if not self._is_repeatable:
-            say("Two launches of the script did not reach the same state. reprostate verify finds out why.")
+        if self._is_repeatable:
+            say("The script, its arguments or the machine are not the run's, or it does not resume exactly.")
+        else:
+            say("Two launches of the script did not reach the same state.")
+        say("reprostate verify tells whether the script is exact, and names what breaks that.")
         options = " ".join(f"--ignore={shlex.quote(it.metric)}" for it in self.partings)
         say(f"If these metrics measure the machine and not the training, add {options}")
 

@@ -160,7 +160,7 @@ def merged(ranks, moment):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero"])
-@pytest.mark.parametrize(("old", "new"), [(3, 2), (2, 3), (2, 1)])
+@pytest.mark.parametrize(("old", "new"), [(3, 2), (2, 4), (2, 1)])
 def test_resharding_keeps_weights_and_moments_and_repeats_no_sample(tmp_path, kind, old, new):
     before = on_ranks(old, stretch, kind, tmp_path, 2)
     after = on_ranks(new, stretch, kind, tmp_path, None, reshard=True)

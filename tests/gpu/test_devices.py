@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 import reprostate as rs
 from reprostate.accelerator import accelerator
+from reprostate.capture.packing import LONG
 from tests.gpu.simulated import on_gpus
 from tests.processes import Died
 from tests.resuming import bits
@@ -68,6 +69,22 @@ def test_a_model_on_two_gpus_may_get_any_two_but_not_one(tmp_path):
     assert on_gpus(halves, ["cuda:2", "cuda:0"], tmp_path) == expected and len(set(expected)) == 2
     with pytest.raises(rs.InexactResumeWarning, match="divided among the GPUs in another way"):
         on_gpus(halves, ["cuda:1", "cuda:1"], tmp_path)
+
+
+def test_a_replay_buffer_of_small_tensors_follows_too(tmp_path):
+    def start(cuda, index):
+        state = rs.State(7)
+        cuda.set_device(index)
+        buffer = state.register("buffer", [])
+        if rs.is_snapshot(tmp_path):
+            state.load(tmp_path)
+        else:
+            buffer += [torch.zeros(2, device="cuda").add_(number) for number in range(LONG)]
+            state.dump(tmp_path, background=True)
+            state.wait()
+        return {it.device.index for it in buffer}, torch.stack(buffer)[:, 1].tolist()
+
+    assert [on_gpus(start, index) for index in (1, 2)] == [({it}, list(range(LONG))) for it in (1, 2)]
 
 
 def test_without_a_model_the_stream_follows_the_current_gpu(tmp_path):

@@ -75,3 +75,10 @@ def test_a_metric_of_one_process_share_is_found():
 def test_a_command_that_ignores_the_number_does_not_pass():
     _, report = verified({}, [1, 2], size=1)
     assert report.verdict == "inconclusive" and "trained on 1 rank" in report.summary
+
+
+def test_ranks_that_know_the_script_by_another_path_are_watched_too():
+    """Lightning's first rank starts the others by the absolute path."""
+    relative = 'sys.argv[0] = sys.argv[0] if dist.get_rank() else "train.py"\nstate = '
+    _, report = verified({"state = ": relative}, [2, 1])
+    assert report.verdict == "identical", str(report)

@@ -52,7 +52,7 @@ class Watch:
 
     def active(self) -> bool:
         """The first process to use its State is the script. Its workers and subprocesses are left alone."""
-        if self._process is None and self.plan.program in (None, sys.argv[0]):
+        if self._process is None and self._is_the_program():
             self._process, self._rank, self._world = os.getpid(), ranks.rank(), ranks.world_size()
             os.environ[TAKEN] = "1"
             self.journal.record("hello", rank=self._rank, program=sys.argv[0])
@@ -152,6 +152,13 @@ class Watch:
             if self._kill is not None and self.position(engine) == self.plan.last:
                 self._stop(engine, "killed")
             self._end(engine, "exit")
+
+    def _is_the_program(self) -> bool:
+        """A first rank that starts the others, as Lightning's does, may give them another path to it."""
+        program = self.plan.program
+        if program is None or program == sys.argv[0]:
+            return True
+        return ranks.rank() > 0 and os.path.basename(program) == os.path.basename(sys.argv[0])
 
     def _leave(self, earlier: BaseException | None) -> None:
         """A shell's pipe hides the exit status, so an exception that nobody caught is recorded."""

@@ -6,11 +6,11 @@ that one *instead*. Members that set-up made are filled in place, as the items o
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, count, repeat
+from itertools import chain, count, islice, repeat
 from operator import setitem
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from ...snapshot import Unpacker, sequence_of
 from ...snapshot.tree import COLUMNS, Stored, Tagged, Tree, Unstacked
 from ..destinations import ARRAYS, fits, view_of
 from ..location import Location
+from ..origins import Origin
 from ..packing import IrregularError, Packed, has_slots, is_worth_packing
 from ..walks import Build, Capture, Restore, is_atom, is_kind
 from . import containers
@@ -59,12 +60,9 @@ def _capture(capture: Capture, value: Any, place: Location) -> Tree:
     }
     if not packed.members:
         return Tagged(COLUMNS, columns, {"kept": {}, "instead": {}, "origin": None})
-    rows, held = list(value), capture.origins.of(value)
-    kept = {
-        at: row
-        for at, row in enumerate(rows[: 1 + max(held, default=-1)])
-        if at in held and held[at].is_(row)
-    }  # type: ignore[type-var,operator]
+    held: Mapping[Any, Origin] = capture.origins.of(value)
+    first_rows = enumerate(islice(value, 1 + max(held, default=-1)))
+    kept = {at: row for at, row in first_rows if at in held and held[at].is_(row)}
     kept = dict(zip(kept, capture_slots(capture, value, kept.items(), place), strict=True))
     numbers = dict(zip(map(id, packed.members), count()))
     origin, labelled = capture.origins.among(packed.members, numbers)
@@ -92,11 +90,8 @@ def finish_columns(capture: Capture) -> None:
     """Capture in the usual way each member that something outside its columns holds too."""
     found = True
     while found and capture.columns:  # such a member may lead to more
-        keys = (
-            Counter(chain.from_iterable(_keys(it.packed) for it in capture.columns))
-            if capture.columns[1:]
-            else {}
-        )
+        several = capture.columns if len(capture.columns) > 1 else ()
+        keys = Counter(chain.from_iterable(_keys(it.packed) for it in several))
         twice = {key for key, times in keys.items() if times > 1}
         found = False
         for opened in list(capture.columns):
@@ -109,7 +104,7 @@ def _keys(packed: Packed) -> Iterable[int]:
 
 def _shared(capture: Capture, packed: Packed, twice: set[Any]) -> list[int]:
     addresses = {view[0] for view in capture.captured}
-    shared = []
+    shared: list[int] = []
     for form, numbers in packed.numbers.items():
         shared += map(numbers.__getitem__, numbers.keys() & twice)
         shared += map(numbers.__getitem__, numbers.keys() & capture.met)
@@ -142,7 +137,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
     kept = plan_slots(restore, live, extra["kept"].items(), slots, place)
     instead = plan_slots(restore, None, extra["instead"].items(), {}, place / "members")
     spec, constants = (restore.plan(columns[key], None, fresh) for key in ("rows", "constants"))
-    makers = [_maker(restore, *it, place) for it in columns["classes"]]
+    makers = [_maker(restore, place, *it) for it in columns["classes"]]
 
     originals: dict[int, Any] = {}  # the members that set-up made, by their numbers now
     if extra["origin"] and place.reuse:
@@ -150,7 +145,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
         then, now = np.frombuffer(pairs, "<i4").reshape(2, -1).tolist()
         found = zip(now, restore.origins.members(label, then, live), strict=True)
         originals = {number: it for number, it in found if it is not None and number not in extra["instead"]}
-    targets = [_plan_stack(restore, *it, originals, place) for it in columns["stacks"]]
+    targets = [_plan_stack(restore, originals, place, *it) for it in columns["stacks"]]
 
     @cache
     def build() -> list[Any]:
@@ -176,7 +171,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
 
 
 def _plan_stack(
-    restore: Restore, first: int, strides: Any, block: Stored, originals: dict[int, Any], place: Location
+    restore: Restore, originals: dict[int, Any], place: Location, first: int, strides: Any, block: Stored
 ) -> Unstacked:
     items: list[Any] = [None] * block.shape[0]
     if originals:
@@ -201,7 +196,7 @@ def _refilled(original: Any, new: Any) -> Any:
     return original
 
 
-def _maker(restore: Restore, kind: str, name: Any, fields: Any, place: Location) -> Any:
+def _maker(restore: Restore, place: Location, kind: str, name: Any, fields: Any) -> Any:
     if kind == "namedtuple":
         cls = find_named_tuple(restore, name, fields, None, place)
         return lambda length, keys, tuples: list(map(tuple.__new__, repeat(cls), tuples))
@@ -215,7 +210,8 @@ def _records(cls: Any, length: int, keys: Sequence[str], columns: Sequence[list[
     """No constructor runs, and no property."""
     base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
     records = list(map(base.__new__, repeat(cls, length)))
-    put, into = (object.__setattr__, records) if has_slots(cls) else (setitem, list(map(vars, records)))
+    put: Any = object.__setattr__ if has_slots(cls) else setitem
+    into = records if has_slots(cls) else list(map(vars, records))
     for key, values in zip(keys, columns, strict=True):
         deque(map(put, into, repeat(key), values), 0)
     return records

@@ -86,10 +86,10 @@ class Unpacker:
             case "dict", count, keys, fields:
                 return _dicts(count, keys, [self.rows(it, count) for it in fields])
             case "record", number, count, keys, fields:
-                return self.makers[number](count, keys, [self.rows(it, count) for it in fields])
+                return self.makers[int(number)](count, keys, [self.rows(it, count) for it in fields])
             case "namedtuple", number, tuples:
                 values = self._column(tuples)
-                return self.makers[number](len(values), None, values)
+                return self.makers[int(number)](len(values), None, values)
             case "members", first, new, numbers:
                 if type(new) is not int:
                     made = self._column(new)

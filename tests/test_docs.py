@@ -105,7 +105,7 @@ def test_the_first_pages_script_trains_the_same_with_a_run(tmp_path, capfd):
     set_up, _ = RESUMABLE.split("if rs.is_snapshot(out):")
     whole = set_up + WITH_A_RUN
     in_child(run, "train.py", [RESUMABLE], tmp_path / "a")
-    for code in (whole.replace("< 5", "< 3"), whole):
+    for code in (whole.replace("epochs(5)", "epochs(3)"), whole):
         in_child(run, "train.py", [code], tmp_path / "b")
     without_a_run, stopped, resumed = capfd.readouterr().out.split()
     assert without_a_run == resumed != stopped

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..internals.dtensor import is_sharded, local, offset_of
-from ..snapshot.tree import Shard, Stored, Target
+from ..snapshot.tree import Shard, Stored, Target, Unstacked
 
 View = tuple[object, ...]
 Array = torch.Tensor | np.ndarray[Any, Any]
@@ -61,13 +61,13 @@ class Destinations:
         self.values: dict[Stored, Any] = {}  # once read
         self.holders: dict[Stored, Array] = {}  # the live object that a Stored is read into
         self._offers: list[tuple[int, Stored, Array]] = []
-        self._devices: dict[Stored, torch.device] = {}
+        self._devices: dict[Stored, torch.device | Unstacked] = {}
 
     def offer(self, stored: Stored, live: Array, rank: int) -> None:
         """Offer memory that `fits`. Among offers for one Stored, or of one memory, the lowest rank wins."""
         self._offers.append((rank, stored, live))
 
-    def want(self, stored: Stored, device: torch.device) -> None:
+    def want(self, stored: Stored, device: torch.device | Unstacked) -> None:
         """Have it read, to new memory on this device unless an offer wins."""
         self._devices.setdefault(stored, device)
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin
 from torch.utils.data import Dataset, Sampler
 
 from ...data import DataLoader, parts_of, speaks_for
@@ -247,7 +246,7 @@ def _nothing(*about: object) -> bool:
 
 
 def _has_data(array: Any) -> bool:
-    return not (isinstance(array, UninitializedTensorMixin) or is_freed(array))
+    return not (nn.parameter.is_lazy(array) or is_freed(array))
 
 
 def _may_hold_changes(cls: type) -> bool:

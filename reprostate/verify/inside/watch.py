@@ -104,7 +104,7 @@ class Watch:
             self.journal.tell_progress("{word} {step}".format_map(self._place(engine)))
         self._observe(engine, "reached", trees, urgent=self._dumped == at - 1)
         last = at == self.plan.last or self._is_due(at)
-        self._inventory(engine, moment("reaching", at), last or at == self._start + 1)
+        self._inventory(engine, moment("reaching", at), last or at - 1 == self._start)
         if self.unit == "update":
             self._stop_if_due(engine, at - 1)
 

@@ -127,6 +127,7 @@ def main():
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     frameworks = {"Lightning": with_lightning, "Trainer": with_trainer, "accelerate": with_accelerate}
     for name, train in frameworks.items():

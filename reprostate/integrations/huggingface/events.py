@@ -57,7 +57,7 @@ class Events(CallbackHandler):
         self._waiting = Control()  # what was asked for too early
         self._streams: dict[str, Any] | None = None  # a resumed run's, until the Trainer has set its own
         # This one would save in mid-step, so `on_step_end` answers its requests instead.
-        self._just_in_time = super().pop_callback(JITCheckpointCallback)
+        self._just_in_time = stock.pop_callback(JITCheckpointCallback)
 
     def hand_back(self, stock: CallbackHandler) -> CallbackHandler:
         vars(stock).update({name: getattr(self, name) for name in vars(stock)})

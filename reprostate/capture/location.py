@@ -19,8 +19,8 @@ class Location(NamedTuple):
     like: torch.Tensor | None = None
     # In an attribute that training changed, where an object of set-up is saved as a reference to it.
     ordinary: bool = False
-    # The package of the optimizer that this is inside, whose helper classes a load may build.
-    package: str | None = None
+    # The Python module or package of what holds this, whose helper classes a load may build.
+    home: str | None = None
 
     def __truediv__(self, key: object) -> "Location":
         return Location((*self.path, key), False, *self[2:])

@@ -81,8 +81,9 @@ def _base(cls: type) -> type:
 def may_build(walk: Walk, cls: type, place: Location) -> bool:
     """A snapshot must not choose among all the classes that the program has imported."""
     is_expected = is_users_class(cls) or walk.setup.is_known(cls) or has_adapter(cls)
-    is_data = is_dataclass(cls) or issubclass(cls, Distribution) or package_of(cls) == place.package
-    return is_plain_class(cls) and (is_expected or is_data)
+    is_data = is_dataclass(cls) or issubclass(cls, Distribution)
+    is_helper = place.home in (cls.__module__, package_of(cls))
+    return is_plain_class(cls) and (is_expected or is_data or is_helper)
 
 
 def capture_blueprint(capture: Capture, value: Any, place: Location, *, saves_itself: bool = False) -> Tagged:

@@ -103,7 +103,7 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 def _capture(capture: Capture, optimizer: Any, place: Location) -> Tagged:
     if is_partitioned(optimizer) and overlaps_with_ddp(optimizer):
         raise unsupported(place, "a ZeRO optimizer that overlaps with DDP", "Pass overlap_with_ddp=False.")
-    place = place._replace(internal=True, top=False, package=package_of(type(optimizer)))
+    place = place._replace(internal=True, top=False, home=package_of(type(optimizer)))
     parameters = _parameters(capture, optimizer)
     numbers = {id(parameter): number for number, parameter in enumerate(parameters.values())}
     extra: dict[str, Tree] = {
@@ -181,7 +181,7 @@ def _load_more(optimizer: Any, place: Location, state: Any) -> None:
 
 def _plan(restore: Restore, saved: Tagged, optimizer: Any, place: Location) -> Build:
     place, extra = (
-        place._replace(internal=True, reuse=True, top=False, package=package_of(type(optimizer))),
+        place._replace(internal=True, reuse=True, top=False, home=package_of(type(optimizer))),
         saved.extra,
     )
     if extra["class"] != type_name(optimizer):

@@ -35,7 +35,8 @@ def changed_slots(baseline: Baseline) -> Iterator[tuple[Watched, str]]:
 
 
 def location(name: str, watched: Watched, slot: str) -> Location:
-    return Location((name, *watched.keys, *filter(None, [slot])), ordinary=True)
+    home = type(watched.holder.value).__module__ if slot else None
+    return Location((name, *watched.keys, *filter(None, [slot])), ordinary=True, home=home)
 
 
 def capture_changes(

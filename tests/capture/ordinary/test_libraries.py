@@ -3,6 +3,8 @@
 `python -m benchmarks.libraries` sweeps many more.
 """
 
+import difflib
+
 import gymnasium
 import numpy as np
 import pytest
@@ -67,6 +69,20 @@ def test_pruning_goes_by_the_weight_of_the_last_pass():
         return lambda: fit(prune.l1_unstructured(model, "weight", 4), optimizer)
 
     assert_exact(script, forget="model")
+
+
+def test_a_helper_that_a_librarys_object_makes_on_first_use_is_rebuilt():
+    def script(register):
+        page = register("page", difflib.HtmlDiff())
+
+        def step():
+            if not hasattr(page, "matcher"):
+                page.matcher = difflib.SequenceMatcher(a=[np.random.rand()])
+            return page.matcher.a
+
+        return step
+
+    assert_exact(script, forget="page")
 
 
 def short_episodes():

@@ -205,3 +205,14 @@ def test_rows_read_alike_in_columns_or_not(length):
     dump("a", change)
     row, day, shared, record = rs.Snapshot("a").read("rows")[-1]
     assert (row, day, shared.tolist(), record) == (length - 1, DAY, [1, 1], {"x": length - 1})
+
+
+def test_the_weights_of_an_average_are_no_changed_attributes(tmp_path):
+    with rs.State(7) as state:
+        model = state.register("model", nn.Linear(2, 2))
+        ema = state.register("ema", rs.EMA(model, 0.5))
+        with state.step(), torch.no_grad():
+            model.weight += 1
+            ema.update()
+        state.dump(tmp_path)
+    assert cli_json("inspect", tmp_path)["snapshot"]["attributes"] == {}

@@ -78,6 +78,7 @@ class _Surveyor:
             speaks_for(root) if isinstance(root, DataLoader) else _nothing
         )
         self._submodules: set[int] = set()  # whose tensors an adapter saves
+        self._parameters: set[int] = set()  # of modules that are saved whole, such as an EMA's
         others = [obj for obj in capture.objects.values() if obj is not root]
         parts = (part for obj in others if isinstance(obj, nn.Module) for part in obj.modules())
         self._elsewhere = set(map(id, (*others, *parts, *GLOBAL_GENERATORS.values())))
@@ -115,7 +116,8 @@ class _Surveyor:
         if kind in ("container", "namedtuple"):
             return self._container(node, scope)
         if kind in ("tensor", "generator"):
-            if scope is not Scope.SAVED and not isinstance(value, SystemRandom):
+            is_saved = scope is Scope.SAVED or id(value) in self._parameters
+            if not is_saved and not isinstance(value, SystemRandom):
                 self._data(node, scope)
         elif kind == "module":
             return self._module(node, scope)
@@ -167,7 +169,9 @@ class _Surveyor:
         if id(module) not in self._submodules and (scope is Scope.SAVED or has_tensors(module)):
             self._submodules.update(map(id, module.modules()))
             self.baseline.modules[node.path] = module
-            if scope is not Scope.SAVED:
+            if scope is Scope.SAVED:
+                self._parameters.update(map(id, module.parameters()))
+            else:
                 size = sum(it.nbytes for it in module.parameters() if not nn.parameter.is_lazy(it))
                 always = scope is Scope.PLAIN or size <= _SMALL
                 self._watch(node, scope, holders.AdaptedHolder(module, None if always else module_mark))

@@ -9,9 +9,17 @@ _MOST = 4  # parts of one object that a suggestion lists
 
 
 @dataclass(frozen=True)
+class NewConfig:
+    """The numbers in a config that is not the stored run's. They tell where a setting may have come from."""
+
+    changed: frozenset[float]
+    unchanged: frozenset[float]
+
+
+@dataclass(frozen=True)
 class Coverage:
     names: tuple[str, ...] = ()
-    new_settings: bool = False  # whether a new setting holds under any name
+    new_config: NewConfig | None = None  # with one, a new setting holds under any name
     call: str | None = None  # where a script that never calls `state.load` gives the names: "Exact({})"
     fixed: frozenset[str] = frozenset()  # objects that no name covers
 
@@ -38,7 +46,7 @@ class Coverage:
         return f"changed={[*self.names, *outermost]!r}"
 
 
-def as_coverage(changed: Iterable[str] | Coverage | None, new_settings: bool = False) -> Coverage:
+def as_coverage(changed: Iterable[str] | Coverage | None, new_config: NewConfig | None = None) -> Coverage:
     if isinstance(changed, Coverage):
         return changed
     names = tuple(changed) if isinstance(changed, Iterable) and not isinstance(changed, str) else (changed,)
@@ -46,7 +54,7 @@ def as_coverage(changed: Iterable[str] | Coverage | None, new_settings: bool = F
         raise UsageError(
             f'changed is a list of names, such as ["optimizer", "model.head"], not {changed!r:.80}.'
         )
-    return Coverage(tuple(it for it in names if it), new_settings)
+    return Coverage(tuple(it for it in names if it), new_config)
 
 
 def is_within(path: str, outer: str) -> bool:

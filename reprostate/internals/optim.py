@@ -22,6 +22,12 @@ _COUNTS = frozenset(
         "cooldown_counter",
     }
 )
+_OPTIONAL_MOMENTS = {
+    (torch.optim.Adam, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.AdamW, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.RMSprop, "momentum"): "momentum_buffer",
+    (torch.optim.RMSprop, "centered"): "grad_avg",
+}
 
 
 def is_count(attribute: str) -> bool:
@@ -75,3 +81,12 @@ def load_scaler(
 
 def lerp_all(starts: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
     torch._foreach_lerp_(starts, ends, weight)
+
+
+def add_moments(optimizer: Optimizer, group: dict[str, Any], option: str) -> None:
+    """Start at zero what an option that was just switched on needs. torch does so only at the first step."""
+    for (cls, name), moment in _OPTIONAL_MOMENTS.items():
+        if isinstance(optimizer, cls) and name == option and group[option]:
+            for parameter in group["params"]:
+                if (state := optimizer.state.get(parameter)) and moment not in state:
+                    state[moment] = torch.zeros_like(parameter)

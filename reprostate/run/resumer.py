@@ -2,6 +2,7 @@
 
 import shlex
 
+from ..capture import NewConfig
 from ..observers import Load
 from .context import RunContext
 from .directory.forks import read_parent
@@ -10,7 +11,7 @@ from .directory.layout import Notes, RunSnapshot
 from .directory.provenance import HIDDEN
 from .directory.record import StartRecord
 from .directory.rewinds import read_rewinds
-from .directory.settings import changed_keys
+from .directory.settings import changed_numbers
 
 
 class Resumer:
@@ -41,14 +42,15 @@ class Resumer:
     def _load(self, entry: RunSnapshot) -> Load:
         engine, team, options, directory = self._context
         with self._context.housekeeping():
-            has_config = options.config is not None
-            is_new = bool(self._record and has_config and changed_keys(directory, entry, self._record.config))
+            record = self._record if options.config is not None else None
+            numbers = changed_numbers(directory, entry, record.config) if record else None
+        numbers = team.broadcast(numbers)
         load = engine.load(
             entry.path,
             key=options.key,
             reshard=options.reshard,
             changed=options.changed,
-            new_settings=team.broadcast(is_new),
+            new_config=NewConfig(*map(frozenset, numbers)) if numbers else None,
         )
         self.changes = load.changes
         return load

@@ -94,3 +94,38 @@ def test_with_a_key_the_record_does_not_tell_what_changed(tmp_path):
     script(tmp_path, 2, key=bytes(32))
     script(tmp_path, 4, average=True, changed="ema", key=bytes(32))
     assert starts(tmp_path)[1]["changes"] == ["***"]
+
+
+def decaying(directory, steps, lr, **config):
+    """Its loop halves the rate. Returns the rate of the last step."""
+    with rs.State(7) as state:
+        optimizer = state.register("optimizer", torch.optim.SGD([state.register("w", torch.ones(1))], lr))
+        config["steps"], (group,) = steps, optimizer.param_groups
+        with rs.Run(directory, config=config, allow_changes=list(config)) as run:
+            for step in run.iterate(steps=steps):
+                group["lr"] /= 2 if step == 0 else 1
+        return group["lr"]
+
+
+@pytest.fixture
+def unrecorded(monkeypatch):
+    """`decaying`, with no record of set-up in its snapshots, as in format 1."""
+
+    def begin(*args, **config):
+        with monkeypatch.context() as patch:
+            patch.setattr("reprostate.capture.changed.Ledger.record", lambda self: {})
+            decaying(*args, **config)
+
+    return begin
+
+
+def test_without_a_record_a_longer_run_keeps_the_rate_that_its_loop_chose(tmp_path, unrecorded):
+    unrecorded(tmp_path, 2, 0.5, rate=0.5)
+    assert [decaying(tmp_path, steps, 0.5, rate=0.5) for steps in (3, 4)] == [0.25, 0.25]
+    assert decaying(tmp_path, 5, 0.75, rate=0.75) == 0.75
+
+
+def test_without_a_record_a_rate_that_the_config_does_not_explain_gets_a_warning(tmp_path, unrecorded):
+    unrecorded(tmp_path, 2, 0.5, scale=1)
+    with pytest.warns(rs.ReprostateWarning, match=r"(?s)1\.5 in this script and 0\.25 .*\['optimizer'\]"):
+        assert decaying(tmp_path, 3, 1.5, scale=3) == 0.25

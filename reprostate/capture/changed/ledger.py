@@ -7,13 +7,14 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...snapshot.tree import Tagged, Tree
-from ..coverage import is_within
+from ..coverage import NewConfig, is_within
 from ..ordinary import Baseline
 from ..walks import KEPT, Capture, Restore
 from .families import put_family
 from .schedules import ScheduleSettings, steps_of
 from .settings import (
     GroupSettings,
+    Key,
     Settings,
     TableSettings,
     Values,
@@ -36,9 +37,12 @@ class Ledger:
 
     def note(self, capture: Capture, baselines: Mapping[str, Baseline]) -> None:
         """Read the settings of each object whose baseline is new."""
+        earlier = {(type(it), id(it.owner)): it for _, noted in self._noted.values() for it in noted}
         self._noted = {name: it for name, it in self._noted.items() if it[0] is baselines.get(name)}
         for name in (it for it in baselines if it not in self._noted and it != self._info):
             self._noted[name] = baselines[name], list(_settings(capture, name, baselines[name]))
+            for it in self._noted[name][1]:
+                it.succeed(earlier.get((type(it), id(it.owner)), it))
             self._keys[name] = _names(table_of(capture.objects[name])) if self._is_table(name) else set()
 
     def note_info(self, info: Mapping[Any, Any], is_set_up: bool) -> None:
@@ -65,7 +69,7 @@ class Ledger:
         gained = [key for key in live if key in keys and key not in table and key not in (had or ())]
         lost = [] if is_info else [key for key in had or () if key in table and key not in keys]
         # Without a record, a key may be one that training has deleted.
-        is_covered = is_info and (had is not None or restore.coverage.new_settings)
+        is_covered = is_info and (had is not None or restore.coverage.new_config is not None)
         gained, lost = (
             [key for key in it if is_covered or restore.coverage.covers(f"{name}.{key}")]
             for it in (gained, lost)
@@ -166,6 +170,45 @@ def _differing(settings: Settings, stored: Values, now: Values, is_scheduled: bo
     }
 
 
+def _perhaps_trained(
+    restore: Restore,
+    config: NewConfig,
+    differing: Mapping[Settings, Values],
+    stored: Mapping[Settings, Values],
+    now: Mapping[Settings, Values],
+) -> list[tuple[Settings, Key]]:
+    """The settings that have no record, and whose values the config's changes do not account for.
+
+    Those that the rest of the config does not account for either get a warning.
+    """
+    found, coverage = [], restore.coverage
+    for it, values in differing.items():
+        for key, new in values.items():
+            if key in stored[it] or not it.may_be_trained(key) or coverage.covers(it.name(key)):
+                continue
+            numbers = {each for each in (new if type(new) is tuple else [new]) if type(each) in (int, float)}
+            if numbers & (config.changed - config.unchanged):
+                continue
+            found.append((it, key))
+            # A 0 or a 1 is in too many configs to account for anything.
+            if not numbers or not numbers <= config.unchanged - config.changed - {0, 1}:
+                name, was, given = contrast(it.name(key), now[it].get(key), new)
+                restore.remarks.append(
+                    f"{name} is {given} in this script and {was} in the snapshot. The run began in format 1, "
+                    f"which does not tell whether its loop or your new config made the difference, so {was} "
+                    f"goes on. For the new value to hold, {coverage.advice([it.path])}"
+                )
+    return found
+
+
+def _told(settings: Settings, held: Values, stored: Values, loaded: Values) -> Iterator[str]:
+    """One that has no record, and that a schedule has put back to its loaded value, was no change."""
+    now = settings.read() if held else {}
+    for key, new in held.items():
+        if key in loaded and (key in stored or not is_equal(now.get(key), loaded[key])):
+            yield "{}: {} is now {}".format(*contrast(settings.name(key), stored.get(key, loaded[key]), new))
+
+
 def _reconcile(restore: Restore, members: list[Settings], record: Record, is_quiet: bool) -> None:
     first, coverage = members[0], restore.coverage
     is_family = isinstance(first, GroupSettings)
@@ -178,7 +221,15 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
     is_regrouped = origins != list(range(len(origins))) or any(
         key[0] >= len(origins) for key in stored[first] if origins
     )
-    if coverage.new_settings or is_rebuilt or is_regrouped or any(map(coverage.covers, paths)):
+    is_named = is_rebuilt or is_regrouped or any(map(coverage.covers, paths))
+    trained: list[
+        tuple[Settings, Key]
+    ] = []  # which may differ from set-up only because the loop has been at them
+    if coverage.new_config and not is_named:
+        trained = _perhaps_trained(restore, coverage.new_config, differing, stored, now)
+        for it, key in trained:
+            del differing[it][key]
+    if is_named or coverage.new_config:
         held = differing
     else:
         held = {
@@ -186,18 +237,15 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
             for it in members
         }
         held = differing if is_family and any(held.values()) else held
-    shown = [(it, key, stored[it].get(key, now[it].get(key))) for it in members for key in held[it]]
-    restore.changes += (
-        "{}: {} is now {}".format(*contrast(it.name(key), old, it.new[key]))
-        for it, key, old in shown
-        if key in now[it]
-    )
+    rates: list[str] = []
     if is_family and held is differing:
         schedules = [it for it in members if isinstance(it, ScheduleSettings)]
         steps = {it.path: record.get(it.path, {}).get("steps", steps_of(it.owner)) for it in schedules}
-        restore.changes += put_family(first, schedules, held, stored[first], steps, is_rebuilt)
+        rates = put_family(first, schedules, held, stored[first], steps, is_rebuilt)
     elif held[first]:
         first.put(held[first])
+    restore.changes += (line for it in members for line in _told(it, held[it], stored[it], now[it]))
+    restore.changes += rates
     ignored = []
     for it in members:
         kept = differing[it].keys() - held[it].keys()
@@ -209,7 +257,7 @@ def _reconcile(restore: Restore, members: list[Settings], record: Record, is_qui
         it.recorded = {
             key: stored[it][key] if key in kept else new
             for key, new in it.new.items()
-            if key not in unknown or (held is differing and is_family)
+            if key not in unknown or (held is differing and is_family and (it, key) not in trained)
         }
         ignored += [
             (it, key)

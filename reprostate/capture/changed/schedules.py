@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LambdaLR
 from ...errors import UsageError
 from ...internals import optim
 from ..reach import is_plain
-from .settings import Settings, Values, as_setting
+from .settings import Key, Settings, Values, as_setting
 
 
 class ScheduleSettings(Settings):
@@ -31,6 +31,9 @@ class ScheduleSettings(Settings):
 
     def put(self, values: Values) -> None:
         vars(self.owner).update({key: copy(vars(self.start)[key]) for (key,) in values if key != "class"})
+
+    def may_be_trained(self, key: Key) -> bool:
+        return self.follows_scores  # the counts of any other are found by stepping it again
 
     @property
     def follows_scores(self) -> bool:

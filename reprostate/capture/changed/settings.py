@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ...ema import EMA
-from ...internals.modules import parameters_of, submodules
+from ...internals.modules import parameters_of, submodules, wrapped_name
+from ...internals.optim import add_moments
 from ..adapters.objects import own_methods
 from ..origins import fields_of
 
@@ -37,11 +38,18 @@ class Settings:
     def put(self, values: Values) -> None:
         raise NotImplementedError
 
+    def succeed(self, earlier: "Settings") -> None:
+        """Set-up has ended, and `earlier` was read when the object was registered."""
+
     def name(self, key: Key) -> str:
         return ".".join(map(str, (self.path, *key)))
 
     def is_setting(self, key: Key) -> bool:
         """Without a record: whether another value than set-up's is more likely a setting than a count."""
+        return True
+
+    def may_be_trained(self, key: Key) -> bool:
+        """Whether training may have given the setting another value than set-up's."""
         return True
 
     def is_ignored(self, stored: Any, now: Any, new: Any) -> bool:
@@ -71,6 +79,7 @@ class GroupSettings(Settings):
         for (index, key), value in values.items():
             group = self.owner.param_groups[index]
             group[key] = _like(group.get(key), value)
+            add_moments(self.owner, group, key)
 
     def name(self, key: Key) -> str:
         index, option = key
@@ -79,6 +88,11 @@ class GroupSettings(Settings):
     def is_setting(self, key: Key) -> bool:
         is_argument = key[1] in inspect.signature(type(self.owner)).parameters
         return is_argument or key[1] not in getattr(self.owner, "defaults", ())
+
+    def may_be_trained(self, key: Key) -> bool:
+        """A scheduler's notes in the group are not, and a momentum that it cycles follows from those."""
+        is_cycled = key[1] in ("momentum", "betas") and (key[0], "max_momentum") in self.new
+        return key[1] in getattr(self.owner, "defaults", ()) and not is_cycled
 
 
 class AverageSettings(Settings):
@@ -89,23 +103,58 @@ class AverageSettings(Settings):
         vars(self.owner).update({key: value for (key,), value in values.items()})
 
 
-class FrozenSettings(Settings):
-    """Which of a module's parameters train."""
+class ModuleSettings(Settings):
+    """Which parameters train, as (name, "requires_grad"), and the attributes that are numbers, as (path,).
+
+    Only an attribute that training has changed needs a record, since a load leaves the others alone.
+    """
+
+    def __init__(self, path: str, owner: Any) -> None:
+        super().__init__(path, owner)
+        self.new = {key: it for key, it in self.new.items() if not _is_clock(it)}
+        self.recorded = dict(self.new)
 
     def read(self) -> Values:
-        return {(name, "requires_grad"): it.requires_grad for name, it in self._parameters()}
+        flags: Values = {(name, "requires_grad"): it.requires_grad for name, it in self._parameters()}
+        return flags | self._attributes()
 
     def put(self, values: Values) -> None:
-        parameters = dict(self._parameters())
-        for (name, _), value in values.items():
-            parameters[name].requires_grad = value
+        parameters, parts = dict(self._parameters()), dict(submodules(self.owner))
+        for (path, *flag), value in values.items():
+            name = path.rpartition(".")[2]
+            if flag:
+                parameters[path].requires_grad = value
+            elif (part := parts.get(path.removesuffix(name))) is not None:
+                vars(part)[name] = value
+
+    def succeed(self, earlier: Settings) -> None:
+        """An attribute that has moved since may count an evaluation that only the first start makes."""
+        self.new = {key: it for key, it in self.new.items() if key[1:] or it == earlier.new.get(key)}
+        self.recorded = dict(self.new)
+
+    def is_setting(self, key: Key) -> bool:
+        return len(key) == 2
 
     def pack(self) -> Any:
-        """The frozen ones, and those of which it is not known."""
-        return {key[0]: self.recorded.get(key) for key in self.new if not self.recorded.get(key)}
+        """The frozen parameters and those of which it is not known by name, and the attributes by key."""
+        frozen = {
+            key[0]: self.recorded.get(key) for key in self.new if key[1:] and not self.recorded.get(key)
+        }
+        changed = (key for key, it in self._attributes().items() if it != self.new.get(key))
+        return frozen | {key: self.recorded[key] for key in changed if key in self.recorded}
 
     def unpack(self, stored: Any) -> Values:
-        return {key: value for key in self.new if (value := stored.get(key[0], True)) is not None}
+        found = {key: stored.get(key[0], True) if key[1:] else stored.get(key) for key in self.new}
+        return {key: it for key, it in found.items() if it is not None}
+
+    def _attributes(self) -> Values:
+        return {
+            (prefix + name,): it
+            for prefix, part in submodules(self.owner)
+            if not wrapped_name(part)
+            for name, it in vars(part).items()
+            if type(it) in (bool, int, float) and name[:1] != "_" and name != "training"
+        }
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         for prefix, part in submodules(self.owner):
@@ -150,7 +199,7 @@ def settings_of(path: str, value: Any, kind: str | None) -> Settings | None:
     if isinstance(value, EMA):
         return AverageSettings(path, value)
     if kind == "module" and isinstance(value, nn.Module):
-        return FrozenSettings(path, value)
+        return ModuleSettings(path, value)
     return (
         TableSettings(path, value) if kind in ("container", "record", "object", "foreign", "scaler") else None
     )

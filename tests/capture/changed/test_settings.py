@@ -240,3 +240,56 @@ def test_of_a_long_setting_only_the_part_that_differs_is_told(tmp_path, capsys):
             with rs.Run(tmp_path, changed=["rate"]) as run:
                 list(run.iterate(steps=1))
     assert "rate._schedule_phases[0]['end_step']: 2.0 is now 5.0\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "moment"),
+    [
+        (torch.optim.AdamW, {"amsgrad": True}, "max_exp_avg_sq"),
+        (torch.optim.RMSprop, {"momentum": 0.9}, "momentum_buffer"),
+        (torch.optim.RMSprop, {"centered": True}, "grad_avg"),
+    ],
+)
+def test_an_option_that_is_switched_on_starts_its_moment_at_zero(kind, option, moment, tmp_path):
+    def make(**options):
+        weight = nn.Parameter(torch.ones(2))
+        weight.grad = torch.tensor([0.5, -2.0])
+        return {"weight": weight, "optimizer": kind([weight], 0.1, **options)}
+
+    first, second = make(), make(**option)
+    started(tmp_path, first, first["optimizer"].step)
+    started(tmp_path, second, second["optimizer"].step, changed=["optimizer"])
+    first["optimizer"].param_groups[0].update(option)
+    first["optimizer"].state[first["weight"]][moment] = torch.zeros(2)
+    first["optimizer"].step()
+    assert torch.equal(first["weight"], second["weight"])
+
+
+def test_a_modules_number_that_training_has_changed_is_a_setting_too(tmp_path):
+    def start(p, train=lambda dropout: None, **options):
+        model = nn.Sequential(nn.Dropout(p))
+        started(tmp_path, {"model": model}, lambda: train(model[0]), **options)
+        return model[0].p
+
+    start(0.1, lambda dropout: setattr(dropout, "p", 0.2))
+    assert start(0.1, changed=["model"]) == 0.2
+    for _ in range(2):
+        with pytest.warns(rs.ReprostateWarning, match=r"(?s)model\.0\.p is 0\.4 .* was 0\.1 .*\['model'\]"):
+            assert start(0.4) == 0.2
+    assert start(0.4, changed=["model"]) == 0.4
+    assert start(0.5) == 0.5  # which training has left alone
+
+
+def test_a_count_that_moved_before_the_first_step_is_no_setting(tmp_path):
+    for _ in range(3):
+        with rs.State(1) as state:
+            model = nn.Identity()
+            model.calls = 0
+            state.register("model", model)
+            if rs.is_snapshot(tmp_path):
+                state.load(tmp_path, changed=["model"])
+            model.calls += 10 * (state.steps_done == 0)
+            with state.step():
+                model.calls += 1
+            state.dump(tmp_path)
+    assert model.calls == 13

@@ -32,7 +32,10 @@ def rewind_run(path: str, step: int | None, keys: Keys) -> None:
             fitting = [it for it in entries if it.step is not None and it.step <= step]
         if not fitting:
             wanted = f"number {number}" if step is None else f"at or before step {step}"
-            raise SnapshotNotFoundError(f"{run!r} has no snapshot {wanted}. It has some at steps {steps}.")
+            raise SnapshotNotFoundError(
+                f"{run!r} has no snapshot {wanted}. It has some at steps {steps}. If the run has a mirror "
+                "that keeps older ones, name the mirror."
+            )
         target = fitting[-1]
         with opened(target.path, keys) as reader:
             reader.check()  # or the run would be left without a whole snapshot

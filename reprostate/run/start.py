@@ -87,6 +87,7 @@ class Start:
         forks.undo_unconfirmed(directory)
         rewinds.catch_up(directory)
         if self._mirror:
+            forks.require_own_mirror(options)
             self._mirror.fetch_record()
         record = StartRecord(directory, options)
         forks.fork(directory, options)
@@ -98,6 +99,8 @@ class Start:
             id = self._record.begin(context.engine, step, self.resumed)
             forks.confirm(context.directory)
             self.metrics.rewind(notes.metrics or {}, step)
+            if self._mirror and self._mirror.aside:
+                context.say(f"the run has gone on elsewhere. What that replaces is in {self._mirror.aside}.")
             if self._mirror:
                 self._mirror.send_record()  # one that cannot be written to is refused now, not hours on
             info = RunInfo(id, context.options.name, Path(context.directory), self._record.config, step)

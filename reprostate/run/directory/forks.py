@@ -66,7 +66,7 @@ def fork(directory: str, options: RunOptions) -> None:
     given = options.parent
     if given is None:
         return
-    names = [without_login(given), without_login(normalise(given))]
+    names = _names(given)
     if any(newest_number(root) >= 0 for root in (directory, options.mirror) if root):
         _require_parent(directory, names)
         return
@@ -88,6 +88,22 @@ def fork(directory: str, options: RunOptions) -> None:
     copy_files(run or source, directory, files)
     copy_snapshot(source, first := snapshot_path(directory, 0))
     write_label(first, entry._replace(stopped=False))
+
+
+def require_own_mirror(options: RunOptions) -> None:
+    """A fork that was given its parent's mirror would take the parent's past for its own."""
+    given, mirror = options.parent, options.mirror
+    if (
+        given
+        and mirror
+        and newest_number(mirror) >= 0
+        and not _is_fork_of(read_parent(mirror), _names(given))
+    ):
+        raise MismatchError(
+            f"The mirror {without_login(mirror)!r} holds a run that was not forked from "
+            f"{_names(given)[0]!r}. Give a new fork a mirror of its own, or leave out parent= to go on with "
+            "that run."
+        )
 
 
 def confirm(directory: str) -> None:
@@ -124,8 +140,16 @@ def _require_parent(directory: str, names: list[str]) -> None:
             f"The run {directory!r} has snapshots of its own, so it cannot start from {names[0]!r}. Give the "
             "fork a new directory, or leave out parent= to go on with this run."
         )
-    if not {*record.get("given", ()), record.get("snapshot")}.intersection(names):
+    if not _is_fork_of(record, names):
         raise MismatchError(
             f"The run {directory!r} was forked from {record.get('snapshot')!r}, not from {names[0]!r}. Give "
             "the new fork a new directory, or leave out parent= to go on with this run."
         )
+
+
+def _names(parent: str) -> list[str]:
+    return [without_login(parent), without_login(normalise(parent))]
+
+
+def _is_fork_of(record: dict[str, Any] | None, names: list[str]) -> bool:
+    return bool(record and {*record.get("given", ()), record.get("snapshot")}.intersection(names))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, warn
+from ...errors import CorruptSnapshotError, SnapshotNotFoundError, StorageError, UsageError, warn
 from ...observers import Load
 from ...snapshot import copy_snapshot, is_snapshot, may_draw, storage_errors
 from ..arguments.retention import kept_by, ranked
@@ -20,7 +20,7 @@ from .layout import (
     snapshot_path,
     write_label,
 )
-from .links import broken_link, point
+from .links import broken_link, drop_hollow_links, link_target, point
 from .mirror import Mirror
 from .record import StartRecord, now
 from .tidying import Chores, remove_snapshot, set_aside
@@ -138,6 +138,7 @@ class History:
 
     def _find(self) -> list[RunSnapshot]:
         """Oldest first; and of two copies of a snapshot, the one to try first comes last."""
+        drop_hollow_links(self.directory)
         first = snapshot_path(self.directory, 0)
         if (
             not snapshot_numbers(self.directory)
@@ -147,6 +148,7 @@ class History:
             with storage_errors("rename", self._latest):  # someone copied the newest snapshot alone
                 os.rename(self._latest, first)
         found = list_snapshots(self.directory, self._options.key)
+        self._require_order(found)
         if self._mirror:
             found = self._mirror.merge(found, self._options.key)
         if lost := broken_link(self._latest):
@@ -156,6 +158,17 @@ class History:
                 )
             warn(f"{lost}. The run goes on from the newest whole snapshot.")
         return found
+
+    def _require_order(self, found: list[RunSnapshot]) -> None:
+        """A copy of an old snapshot under a high number would pass for the newest, and outlive the others."""
+        target = link_target(self._latest)
+        latest = next((it for it in found if str(it.number) == target), None)
+        if latest and found[-1].step is not None and found[-1].step < (latest.step or 0):
+            raise UsageError(
+                f"{found[-1].path!r} has the run's highest number, but is from step {found[-1].step}, and "
+                f"the run has reached step {latest.step}. Give that folder a name that is no number. To go "
+                "back to an earlier step, use `reprostate rewind`."
+            )
 
     def _go_back_to(self, entry: RunSnapshot) -> None:
         """Newer snapshots are damaged. They are set aside, so that their numbers are free again."""

@@ -57,6 +57,13 @@ def point(directory: str, name: str, number: int | None, snapshots: Iterable[str
         store_at(folder).sync()  # before the old target is removed
 
 
+def drop_hollow_links(directory: str) -> None:
+    """A zip archive has an empty folder for each link. `LATEST` tells that from a `BEST` of the user's."""
+    with contextlib.suppress(OSError):
+        os.rmdir(f"{directory}/{LATEST}")
+        os.rmdir(f"{directory}/{BEST}")
+
+
 def _make_way(directory: str, path: str, snapshots: list[str], reserved: bool) -> None:
     """A copy of the run that followed its links has a second copy of a snapshot here."""
     copied = os.path.isfile(f"{path}/{LABEL}") and is_snapshot(path)

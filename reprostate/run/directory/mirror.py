@@ -1,6 +1,7 @@
 """A second copy of a run directory, from which another machine resumes."""
 
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 
 from ...errors import CorruptSnapshotError, MismatchError, SnapshotNotFoundError, UsageError, warn
@@ -15,14 +16,17 @@ from ...snapshot import (
     storage_errors,
     store_at,
 )
+from .branches import set_branch_aside
 from .layout import (
     ABORT,
     ASIDE,
     BEST,
     DAMAGED,
     LOCK,
+    PLACES,
     REWINDS,
     SNAPSHOTS,
+    STARTS,
     TRAILS,
     RunSnapshot,
     is_out_of_reach,
@@ -55,6 +59,7 @@ class Mirror:
         self._growing: dict[str, GrowingCopy] = {}
         self._chores = Chores()
         self._is_ahead = False
+        self.aside: str | None = None  # where `fetch_record` has put what was in the way
 
     def fetch_record(self) -> None:
         """Take all but the snapshots from the mirror, if the run has gone further there."""
@@ -66,11 +71,26 @@ class Mirror:
             )
         catch_up(self.url, self._directory)
         self._is_ahead = (newest_number(self.url), len(there)) > (newest_number(self._directory), len(here))
+        behind, ahead = (self._directory, self.url) if self._is_ahead else (self.url, self._directory)
+        aside = f"{behind}/{ASIDE}/overtaken-{secrets.token_hex(4)}"
+        if set_branch_aside(behind, ahead, aside):
+            self.aside = aside
         if self._is_ahead:
             with storage_errors("fetch the run from", self.url):
                 for name in _files(self.url):
+                    if self._would_be_lost(name):
+                        _copy(self._directory, aside, name)
+                        self.aside = aside
                     _copy(self.url, self._directory, name)
                     self._sent[name] = store_at(self._directory).stamp(name)
+
+    def _would_be_lost(self, name: str) -> bool:
+        """Whether the local file, which someone may have edited, holds anything that the mirror's lacks."""
+        is_record = name == PLACES or name.startswith(f"{STARTS}/") or stream_of(name) is not None
+        if is_record or not os.path.isfile(f"{self._directory}/{name}"):
+            return False
+        ours, theirs = (store_at(root).read(name, _ANY_SIZE) for root in (self._directory, self.url))
+        return not theirs.startswith(ours)
 
     def merge(self, local: list[RunSnapshot], key: Secret | None) -> list[RunSnapshot]:
         """The snapshots of both, oldest first. Of two copies, the local one comes last.

@@ -8,6 +8,7 @@ import contextlib
 import json
 import time
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from ...data import DataLoader
@@ -17,7 +18,7 @@ from ...observers import Dump, Load, Observer
 from ...snapshot import PathLike, normalise, storage_errors, store_at
 from ..arguments.retention import require_count
 from ..context import RunContext
-from .layout import PLACES
+from .layout import PLACES, write_bytes
 
 _FLUSH_SECONDS = 30.0
 
@@ -80,8 +81,15 @@ class PlaceRecorder(Observer):
         rows, self._rows = [*self._rows, *map(asdict, self._spans.values())], []
         self._spans, self._flushed = {}, time.monotonic()
         if rows:
-            with contextlib.suppress(OSError), open(f"{self._context.directory}/{PLACES}", "a") as file:
-                file.write("".join(f"\n{json.dumps(row)}" for row in rows))  # a kill may have torn the last
+            with contextlib.suppress(OSError):
+                self._append("".join(f"\n{json.dumps(row)}" for row in rows))  # a kill may have torn the last
+
+    def _append(self, text: str) -> None:
+        path = Path(self._context.directory, PLACES)
+        if path.exists() and path.stat().st_nlink > 1:  # a copy made by `cp -al` shares it with the original
+            write_bytes(self._context.directory, PLACES, path.read_bytes())
+        with path.open("a") as file:
+            file.write(text)
 
     def _begin(self) -> None:
         objects = self._context.engine.registry.objects.items()

@@ -34,6 +34,7 @@ from .layout import (
     STARTS,
     RunSnapshot,
     read_json,
+    read_starts,
     snapshot_numbers,
     snapshot_path,
     start_numbers,
@@ -81,7 +82,20 @@ def catch_up(*roots: str) -> dict[int, Rewind]:
         for root in roots:
             if not (own := known[root].get(number)) or not own.done:
                 _carry_out(root, number, own or rewind)
+    if latest := _contested(known, max(every, default=0)):
+        every[number := max(every) + 1] = latest
+        for root in roots:
+            _carry_out(root, number, latest)
     return every
+
+
+def _contested(known: dict[str, dict[int, Rewind]], number: int) -> Rewind | None:
+    """Of two rewinds that two copies made under one number, the later, unless the run has gone on since."""
+    made = {own[number].time: own[number] for own in known.values() if number in own}
+    if len(made) < 2:
+        return None
+    began = (str(start.get("began")) for root in known for start in read_starts(root))
+    return made[max(made)] if max(began, default="") < max(made) else None
 
 
 def go_back(rewind: Rewind, *roots: str) -> int:
@@ -98,21 +112,24 @@ def _carry_out(root: str, number: int, rewind: Rewind) -> None:
     with storage_errors("set aside the later part of", root):
         if rewind.sets_aside and start_numbers(root):
             copy_record(root, aside)  # the metrics are cut back only when the rewind is done
-        later = [it for it in snapshot_numbers(root) if it > rewind.snapshot]
-        for name in () if is_url(root) else (LATEST, BEST):
-            if os.path.basename(link_target(f"{root}/{name}") or "") in map(str, later):
-                point(root, name, None, ())
-        for it in later:
-            (_move_remote if is_url(root) else _move)(snapshot_path(root, it), snapshot_path(aside, it))
-        if later and not is_url(root):
-            store_at(f"{aside}/{SNAPSHOTS}").sync()
-            store_at(f"{root}/{SNAPSHOTS}").sync()
+        move_snapshots(root, aside, [it for it in snapshot_numbers(root) if it > rewind.snapshot])
         if is_committed(newest := snapshot_path(root, rewind.snapshot)):
             if rewind.reopens:
                 write_label(newest, rewind.reopens._replace(stopped=False))
             if not is_url(root):
                 point(root, LATEST, rewind.snapshot, ())
     _write(root, number, replace(rewind, done=True))
+
+
+def move_snapshots(root: str, aside: str, numbers: list[int]) -> None:
+    for name in () if is_url(root) else (LATEST, BEST):
+        if os.path.basename(link_target(f"{root}/{name}") or "") in map(str, numbers):
+            point(root, name, None, ())
+    for it in numbers:
+        (_move_remote if is_url(root) else _move)(snapshot_path(root, it), snapshot_path(aside, it))
+    if numbers and not is_url(root):
+        store_at(f"{aside}/{SNAPSHOTS}").sync()
+        store_at(f"{root}/{SNAPSHOTS}").sync()
 
 
 def _write(root: str, number: int, rewind: Rewind) -> None:

@@ -108,3 +108,12 @@ def test_a_fork_on_two_ranks(tmp_path):
 
     assert all(whole == forked for whole, forked in on_ranks(2, both))
     assert rows(tmp_path / "b") == rows(tmp_path / "a")
+
+
+def test_a_fork_refuses_its_parents_mirror_and_takes_nothing_from_it(tmp_path, url):  # noqa: F811
+    train(tmp_path / "a", steps=1, mirror=url)
+    with pytest.raises(rs.MismatchError, match="a mirror of its own"):
+        train(tmp_path / "b", steps=2, parent=tmp_path / "a", mirror=url)
+    for machine in "bc":
+        train(tmp_path / machine, steps=2, parent=tmp_path / "a", mirror=f"{url}-fork")
+    assert starts(tmp_path / "a")[0]["id"] not in [it["id"] for it in starts(tmp_path / "c")]

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import reprostate as rs
+from reprostate.live import require_engine
 from reprostate.run import is_run, list_snapshots, read_starts
 from reprostate.snapshot.storage.remote import RemoteStore
 from tests.run.training import Crash, count, crash, damage, rows, snapshots, starts, train
@@ -117,3 +118,36 @@ def test_a_frozen_part_is_not_sent_again(tmp_path, url, monkeypatch):
             list(run.iterate(steps=3))
     assert frozen.nbytes < sum(sent) < 2 * frozen.nbytes
     assert torch.equal(rs.Snapshot(f"{url}/snapshot/2").read("frozen"), frozen)
+
+
+@pytest.mark.parametrize(("here", "there"), [(3, 4), (3, 3), (4, 3)])
+def test_of_two_machines_that_each_went_on_the_lesser_part_is_set_aside(tmp_path, capfd, here, there):
+    def by(name):
+        return lambda run, step: (require_engine().registry.info.update(by=name), run.log(by=name))
+
+    a, mirror = tmp_path / "a", tmp_path / "mirror"
+    count(a, 1, by("a"), every_steps=1, mirror=mirror)
+    count(tmp_path / "b", 2, by("b"), every_steps=1, mirror=mirror)
+    count(tmp_path / "b", there, by("b"), every_steps=1, mirror=mirror)
+    count(a, here, by("a"), every_steps=1)
+    for _ in range(2):
+        count(a, max(here, there), every_steps=1, mirror=mirror)
+    run, branch, behind = ("a", "b", mirror) if here > there else ("b", "a", a)
+    for root in (a, mirror):
+        assert {rs.Snapshot(it.path).info["by"] for it in list_snapshots(root) if it.number} == {run}
+        assert {row["by"] for row in rows(root)[1:]} == {run}
+    (aside,) = tmp_path.glob("*/aside/*")
+    assert aside.is_relative_to(behind) and str(aside) in capfd.readouterr().err
+    assert snapshots(aside) == {1: 2, 2: 3}
+    assert rs.Snapshot(aside).info["by"] == rows(aside)[-1]["by"] == branch
+
+
+def test_catching_up_with_the_mirror_keeps_a_file_that_was_edited_here(tmp_path, url):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/notes.txt").write_text("first")
+    count(tmp_path / "a", 1, mirror=url)
+    count(tmp_path / "b", 2, mirror=url)
+    (tmp_path / "a/notes.txt").write_text("first, and more")
+    count(tmp_path / "a", 3, mirror=url)
+    kept = [it for it in (tmp_path / "a/aside").rglob("*") if it.is_file()]
+    assert [it.read_text() for it in kept] == ["first, and more"]

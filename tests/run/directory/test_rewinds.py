@@ -191,3 +191,13 @@ def test_a_stopped_run_says_so_and_goes_on_by_the_line_that_it_gives(tmp_path, c
     assert start(20) == [3, 4, 5]
     assert start(20) == [] and starts(run)[-1]["ended"] == "stopped"
     assert not (run / "aside").exists()
+
+
+@pytest.mark.parametrize("order", [("a", "mirror"), ("mirror", "a")])
+def test_of_a_rewind_here_and_one_of_the_mirror_the_later_counts(tmp_path, order):
+    options = {"every_steps": 1, "mirror": tmp_path / "mirror"}
+    count(tmp_path / "a", 4, **options)
+    for name, step in zip(order, (3, 1), strict=True):
+        assert command("rewind", tmp_path / name, "--step", step).exit_code == 0
+    assert count(tmp_path / "a", 4, **options) == [1, 2, 3]
+    assert count(tmp_path / "a", 5, **options) == [4]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from . import errors
 from .errors import ReprostateError, UsageError
-from .internals.distributed import collectives_started, world_timeout
+from .internals.distributed import collective_names, collectives_started, world_timeout
 
 _BEAT_SECONDS = 1.0
 _FRAME = 64  # numbers in the message that opens every call
@@ -216,6 +216,11 @@ _groups: "WeakKeyDictionary[object, dict[bool, dist.ProcessGroup]]" = WeakKeyDic
 def scripts_collectives() -> int:
     """A number that grows whenever the script, or a library that it uses, communicates."""
     return collectives_started(_groups.get(dist.group.WORLD, {}).values()) if _distributed() else 0
+
+
+def scripts_collective_names(since_ns: int) -> set[str]:
+    """What it has called since that reading of `time.time_ns`. This takes up to a fifth of a second."""
+    return collective_names(since_ns, _groups.get(dist.group.WORLD, {}).values())
 
 
 def team(purpose: str, *, background: bool = False) -> Team:

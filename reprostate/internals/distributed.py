@@ -1,9 +1,11 @@
 """Process groups, DDP and ZeRO."""
 
-from collections.abc import Container
+import json
+from collections.abc import Container, Iterable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
@@ -24,6 +26,19 @@ def collectives_started(ignored: Container[Any]) -> int:
         for backend in set(map(group._get_backend, group._device_types))
         if backend.name() in ("gloo", "nccl")
     )
+
+
+def collective_names(since_ns: int, ignored: Iterable[Any]) -> set[str]:
+    """Such as "all_reduce", of those that torch's flight recorder holds: by default the last 2,000."""
+    c10d, groups = torch._C._distributed_c10d, {group.group_name for group in ignored}
+    # A build without NCCL lacks the second, and older releases lack the first.
+    readers = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    return {
+        entry["profiling_name"].partition(":")[2]
+        for read in filter(None, readers)
+        for entry in json.loads(read()).get("entries", ())
+        if entry["time_created_ns"] >= since_ns and entry["process_group"][0] not in groups
+    }
 
 
 def has_communication_hook(ddp: Any) -> bool:

@@ -21,6 +21,7 @@ from .batches import own_items
 from .carried import Carried
 from .exchange import Exchange
 from .gradients import Gradients
+from .outside import Outside
 from .survey import Survey
 from .watch import Watch
 
@@ -38,7 +39,7 @@ class Replicas:
     ) -> None:
         self._count, self._seed, self._streams = count, seed, streams
         self._registry, self._blocks = registry, blocks
-        self._survey = Survey()
+        self._survey, self._outside = Survey(), Outside()
         self._exchange: Exchange | None = None
         self._steps = self._calls = 0  # steps in this process, and calls in this step
         # A call that has not run to its end. Held weakly, so that a loop which is left ends its pass at once.
@@ -53,6 +54,7 @@ class Replicas:
 
     def begin_step(self) -> None:
         self._steps, self._calls, self._idle = self._steps + 1, 0, False
+        self._outside.check()
         if self._thorough:
             self._connect()
             self._survey.update(self._registry)
@@ -97,6 +99,7 @@ class Replicas:
         team = self._connect().team
         if team.size == 1:
             return
+        self._outside.check()
         with team.together(), self._streams.preserved():
             own = {f"the stream {name}": digest(it) for name, it in self._streams.get()["global"].items()}
             own |= self._registry.digest()
@@ -106,7 +109,7 @@ class Replicas:
             warn(
                 f"The ranks differ in {', '.join(unequal)}, so the bits depend on their number. With "
                 "replicas=, all ranks must do the same outside state.accumulate: combine what the passes "
-                "computed with state.average, and put one rank's own draws in state.isolated()."
+                "computed with state.average, and put one rank's own draws in state.isolated(label)."
             )
 
     def compare_changes(self, changes: Mapping[str, Mapping[str, Any]]) -> None:
@@ -127,6 +130,7 @@ class Replicas:
 
     def _passes(self, source: Any, step: int, generators: dict[str, Any]) -> Generator[Any, None, None]:
         exchange, survey, streams = self._connect(), self._survey, self._streams
+        self._outside.check()
         items, mark = own_items(
             source, exchange.share, self._count, follows_call=self._calls > 0, thorough=self._thorough
         )
@@ -165,6 +169,7 @@ class Replicas:
             self._blocks.remove("accumulate")
             gradients.put_back()
             streams.set(outside)
+            self._outside.begin()
 
     def _agree(self, refusal: UsageError | None, mark: int, flags: list[int]) -> list[int]:
         """Raise one rank's refusal on all, or return which flags any rank has set."""

@@ -1,11 +1,13 @@
 """Refuse a pass that changes shared state or communicates: what it saw would depend on where it ran."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..data import DataLoader
 from ..errors import UsageError
@@ -16,10 +18,13 @@ from ..seeds import GENERATORS, get_state
 from .holdings import Holdings, are_same
 
 _SMALL = 1 << 16  # bytes of an array that is hashed after every pass
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 class Watch:
-    """For one call. A `thorough` one also hashes every tensor and array, to see writes through `data`.
+    """For one call. A `thorough` one hashes every tensor and array, to see writes through `data`.
+
+    Any other adds up the bits of the parameters, which are what scripts write to in that way.
 
     `objects` are the generators, arrays and loaders, by path. `carried` tensors may change.
     """
@@ -39,8 +44,10 @@ class Watch:
             if isinstance(it, torch.Tensor) and id(it) not in exempt and not it.is_inference()
         ]
         self._versions = versions(self._tensors)
-        self._hashed = {id(it): it for it in self._tensors if thorough and it.layout is torch.strided}
-        self._hashes = list(map(fingerprint, self._hashed.values()))
+        hashed = (it for it in self._tensors if thorough or (type(it) is nn.Parameter and not it.is_meta))
+        self._hashed = list({id(it): it for it in hashed if it.layout is torch.strided}.values())
+        self._hash = _fingerprints if thorough else _sums_of_bits
+        self._hashes = self._hash(self._hashed)
         self._loaders = {path: it for path, it in objects.items() if isinstance(it, DataLoader)}
         self._objects = {
             path: it
@@ -65,8 +72,8 @@ class Watch:
             self._compare_rows()
         if (now := versions(self._tensors)) != self._versions:
             raise _changed(self._path_of(self._tensors[_first_difference(self._versions, now)]))
-        if last and (now := list(map(fingerprint, self._hashed.values()))) != self._hashes:
-            raise _changed(self._path_of(list(self._hashed.values())[_first_difference(self._hashes, now)]))
+        if last and (now := self._hash(self._hashed)) != self._hashes:
+            raise _changed(self._path_of(self._hashed[_first_difference(self._hashes, now)]))
         if (now := self._mark_objects()) != self._marks:
             path, value = list(self._objects.items())[_first_difference(self._marks, now)]
             if isinstance(value, np.ndarray):
@@ -114,6 +121,21 @@ class Watch:
 
 def is_unchanged(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and is_scalar(old) and repr(old) == repr(new))
+
+
+def _fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return list(map(fingerprint, tensors))
+
+
+def _sums_of_bits(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Computed where the tensors are, and fetched with one wait for each device."""
+    sums = defaultdict(list)
+    for tensor in tensors:
+        real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+        kind = _INTEGERS[real.element_size()]
+        sums[tensor.device].append(real.view(kind).sum(dtype=kind))
+    fetched = {device: iter(torch.stack(some).tolist()) for device, some in sums.items()}
+    return [next(fetched[tensor.device]) for tensor in tensors]
 
 
 def _first_difference(old: Sequence[Any], new: Sequence[Any]) -> int:

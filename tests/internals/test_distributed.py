@@ -1,4 +1,5 @@
 import inspect
+import time
 from datetime import timedelta
 
 import torch
@@ -18,8 +19,12 @@ def test_ddp_zero_and_the_world_give_what_is_asked_of_them():
     def check():
         assert distributed.world_timeout() == timedelta(seconds=77)
         ignored, before = dist.new_group(), distributed.collectives_started([])
+        start = time.time_ns()
         for group in (None, ignored):
             dist.all_reduce(torch.ones(1), group=group)
+        assert distributed.collective_names(start, [ignored]) == {"all_reduce"}
+        assert not distributed.collective_names(start, [ignored, dist.group.WORLD])
+        assert not distributed.collective_names(time.time_ns(), [])
         assert (
             distributed.collectives_started([])
             == before + 2

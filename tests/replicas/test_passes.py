@@ -187,6 +187,36 @@ def test_an_attribute_that_passes_would_share_is_refused_unless_it_is_skipped(na
     assert model.bias.grad.tolist() == [1, 1] and hasattr(model, name)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128])
+def test_a_write_through_data_is_refused_in_any_step(dtype):
+    state = rs.State(7, replicas=2)
+    model = state.register("model", Changing(lambda it: state.steps_done == 2 and it.codes.data[0].zero_()))
+    model.codes = nn.Parameter(torch.randn(3, 2, dtype=dtype).T)
+    for _ in range(2):
+        step(state, model)
+    with pytest.raises(rs.UsageError, match=r"changed model\.codes"):
+        step(state, model)
+
+
+def test_a_sum_over_the_ranks_outside_the_passes_gets_a_warning_and_a_barrier_does_not(tmp_path):
+    def train():
+        state = rs.State(7, replicas=2)
+        model = state.register("model", DDP(nn.Linear(2, 2)))
+        for _ in range(5):
+            step(state, model)
+            dist.barrier()
+            dist.broadcast(torch.ones(1), 0)
+        dist.all_gather_object([None, None], 1)
+        with pytest.warns(rs.ReprostateWarning, match="called all_gather outside"):
+            step(state, model)
+        dist.all_reduce(torch.ones(1))
+        with pytest.warns(rs.ReprostateWarning, match="called all_reduce outside"):
+            state.dump(tmp_path)
+        step(state, model)
+
+    on_ranks(2, train)
+
+
 def test_ranks_that_differ_outside_the_passes_get_a_warning(tmp_path):
     def train():
         state = rs.State(7, replicas=2)

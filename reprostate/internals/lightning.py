@@ -6,6 +6,7 @@ Lightning's own way of restarting a loop counts a batch twice, drops a plateau s
 
 import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any
@@ -134,20 +135,24 @@ class SavedLoop:
 
 
 class _AnnouncingConnector(_CheckpointConnector):
-    waiting: Callable[[], None] | None = None
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
-        waiting, self.waiting = self.waiting, None
-        if waiting:
-            waiting()
-        super()._restore_modules_and_callbacks(*args, **kwargs)
+        waiting, self.waiting = self.waiting, nullcontext
+        with waiting():
+            super()._restore_modules_and_callbacks(*args, **kwargs)
 
 
-def call_before_restoring(trainer: Any, function: Callable[[], None]) -> None:
-    """Once, after the hooks that build the module and before a checkpoint, if there is one, changes it."""
+def surround_restoring(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Once, after the hooks that build the module, around the load of a checkpoint if there is one."""
     connector = _AnnouncingConnector(trainer)
-    vars(connector).update(vars(trainer._checkpoint_connector), waiting=function)
+    vars(connector).update(vars(trainer._checkpoint_connector), waiting=context)
     trainer._checkpoint_connector = connector
+
+
+def checkpoint_being_restored(trainer: Any) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = trainer._checkpoint_connector._loaded_checkpoint
+    return checkpoint
 
 
 def reload_loader_if_due(trainer: Any) -> None:

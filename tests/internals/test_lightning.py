@@ -1,6 +1,7 @@
 """What is assumed of Lightning's private names. tests/integrations/lightning covers `SavedLoop`."""
 
 import signal
+from contextlib import contextmanager
 from copy import deepcopy
 
 import lightning as L
@@ -53,18 +54,25 @@ def test_lightning_handles_sigterm_during_a_fit_and_undoes_any_handler_after_it(
     assert in_child(run) == ((True, False), signal.getsignal(signal.SIGTERM))
 
 
-def test_a_function_is_called_once_between_building_a_module_and_restoring_it(tmp_path):
+def test_a_context_is_entered_once_between_building_a_module_and_restoring_it(tmp_path):
     events = []
+
+    @contextmanager
+    def telling():
+        events.append("in")
+        yield
+        events.append("out")
 
     class Telling(Module):
         def setup(self, stage):
             if stage == "fit":
-                internals.call_before_restoring(self.trainer, lambda: events.append("called"))
+                internals.surround_restoring(self.trainer, telling)
 
         def configure_model(self):
             events.append("built")
 
         def on_load_checkpoint(self, checkpoint):
+            assert internals.checkpoint_being_restored(self.trainer) is checkpoint
             events.append("restored")
 
     def run():
@@ -73,7 +81,7 @@ def test_a_function_is_called_once_between_building_a_module_and_restoring_it(tm
         trainer_with().fit(Telling(), [1], ckpt_path=tmp_path / "a.ckpt")
         return events, [name for name in internals.BOOKKEEPING if not hasattr(module, name.lstrip("*."))]
 
-    assert in_child(run) == (["built", "called", "built", "called", "restored"], [])
+    assert in_child(run) == (["built", "in", "out", "built", "in", "restored", "out"], [])
 
 
 def test_the_logged_values_carry_a_running_mean_to_another_trainer():

@@ -168,7 +168,8 @@ class Exact(Callback, Observer):
                 for parameter in group["params"]:
                     parameter.grad = None
         self.is_at_rest, self._updated = self._fit.has_begun, False
-        for saver in self._savers:
+        # A run resumes from the file that is written last, which must know of a new best one.
+        for saver in sorted(self._savers, key=lambda it: (it.monitor is None, bool(it.save_last))):
             saver.save_what_waits()
 
     def _end_step(self, clean: bool) -> None:
@@ -205,8 +206,11 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
             self._waiting.append(partial(super().on_validation_end, trainer, module))
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._exact.come_to_rest()
-        super().on_train_epoch_end(trainer, module)
+        self._waiting.append(partial(super().on_train_epoch_end, trainer, module))
+        savers: list[Any] = trainer.checkpoint_callbacks
+        later = savers[savers.index(self) + 1 :]
+        if not any(type(it).on_train_epoch_end is ModelCheckpoint.on_train_epoch_end for it in later):
+            self._exact.come_to_rest()  # for all of them, in their order
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._exact.is_at_rest:  # not if the fit was over before this resume

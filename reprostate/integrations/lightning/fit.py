@@ -1,5 +1,7 @@
 """One call of `trainer.fit`: what it registers, how it is dumped, and how it is loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
@@ -14,6 +16,7 @@ from ...internals import lightning as loops
 from ...introspect import fingerprint
 from .files import WholeCheckpointIO
 from .refusals import check_training_loader
+from .settings import Settings
 
 _PLACE = f"{KEY}_fit"  # the entry for what a resume must know before it can load
 _NO_PART_OF_TRAINING = (callbacks.Checkpoint, callbacks.ModelSummary, callbacks.ProgressBar, callbacks.Timer)
@@ -22,7 +25,8 @@ _NO_PART_OF_TRAINING = (callbacks.Checkpoint, callbacks.ModelSummary, callbacks.
 class Fit:
     def __init__(self, trainer: Any, module: LightningModule, roster: Roster) -> None:
         self.trainer, self.module, self.engine, self._roster = trainer, module, roster.engine, roster
-        self._accumulation = trainer.accumulate_grad_batches  # as the script has set it
+        self._settings = Settings(trainer)
+        self._optimizing: dict[str, list[Any]] = {}  # the optimizers and the schedulers that are registered
         self.loader: Any = None
         self.has_begun = self.was_cut_short = self.is_over = False
         self._checkpoint: dict[str, Any] | None = None  # until it is loaded
@@ -33,7 +37,20 @@ class Fit:
         )
         roster.succeed()
         leave_alone(Trainer, Logger, *_NO_PART_OF_TRAINING)
-        loops.call_before_restoring(trainer, self._end_setup)
+        loops.surround_restoring(trainer, self._restoring)
+
+    @contextmanager
+    def _restoring(self) -> Iterator[None]:
+        """Around Lightning's load of the module and the callbacks."""
+        self._end_setup()
+        with self.module.register_load_state_dict_pre_hook(self._withhold_late_weights):
+            yield
+
+    def _withhold_late_weights(self, module: LightningModule, weights: dict[str, Any], *args: Any) -> None:
+        """Those of a part that `on_train_start` is yet to add. The snapshot restores or reports them."""
+        if KEY in loops.checkpoint_being_restored(self.trainer):
+            for name in weights.keys() - module.state_dict().keys():
+                del weights[name]
 
     def _end_setup(self) -> None:
         """The last moment at which a first start and a resume have the same objects."""
@@ -50,23 +67,34 @@ class Fit:
             checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         self._checkpoint = checkpoint
         if KEY in checkpoint:
+            self._settings.restore_limits(checkpoint[_PLACE]["settings"])
             self._loop = loops.SavedLoop(self.trainer, checkpoint)
 
     def start_fit(self) -> None:
         """Lightning has not yet loaded the optimizers, so their settings are still the script's."""
         if self.trainer.model is not self.module:
             self._roster.add("wrapper", self.trainer.model, skip=["*"])
-        for optimizer in self.trainer.optimizers:
-            self._roster.add("optimizer", optimizer)
-        for config in self.trainer.lr_scheduler_configs:
-            self._roster.add("scheduler", config.scheduler)
+        self._attach_optimizers()
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
             self._roster.add("scaler", scaler)
         if self._loop:
             self._loop.at_fit_start()
 
+    def _attach_optimizers(self) -> None:
+        """Register them and the schedulers, each in the place of the one that it has replaced."""
+        earlier, self._optimizing = self._optimizing, self._optimizers_in_use()
+        for name, objects in self._optimizing.items():
+            replaced = iter(it for it in earlier.get(name, ()) if it not in objects)
+            for new in (it for it in objects if it not in earlier.get(name, ())):
+                self._roster.add(name, new, instead_of=next(replaced, None))
+
+    def _optimizers_in_use(self) -> dict[str, list[Any]]:
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return {"optimizer": list(self.trainer.optimizers), "scheduler": schedulers}
+
     def start_training(self) -> None:
         self.attach_loader()
+        self._settings.note_derived()
         if self._loop and self._checkpoint:
             place = self._checkpoint[_PLACE]
             self.trainer.should_stop |= place["stopped_early"]
@@ -83,6 +111,7 @@ class Fit:
         if self.has_begun:
             return
         self.has_begun, self.is_over = True, False
+        self._attach_optimizers()
         self._roster.add("logged", loops.LoggedValues(self.trainer))
         self._roster.check_skip()
         self.engine.registry.settle()
@@ -94,7 +123,7 @@ class Fit:
             self.engine.clock.take_over(self.trainer.fit_loop.total_batch_idx + 1)
             return
         self.engine.clock.go_on()  # hooks may draw before the next step, as they did in the first run
-        self.trainer.accumulate_grad_batches = load.notes["accumulation"] or self._accumulation
+        self._settings.restore(checkpoint[_PLACE]["settings"])
         self._loop.after_load()
         if self.trainer.is_global_zero and load.notes["next_batch"] not in (None, self._next_batch()):
             warn(
@@ -122,8 +151,13 @@ class Fit:
         trainer, frozen = self.trainer, frozen_parameters(self.module)
         addresses = {parameter.data_ptr() for parameter in frozen if not parameter.is_sparse}
         self._io.needed = [it for it in tensors_in(checkpoint) if it.data_ptr() not in addresses]
-        now = trainer.accumulate_grad_batches  # GradientAccumulationScheduler sets it as an epoch starts
-        notes = {"accumulation": None if now == self._accumulation else now, "next_batch": self._next_batch()}
+        if self._optimizers_in_use() != self._optimizing:
+            warn(
+                "The Trainer's optimizers or schedulers were replaced in mid-run, and a resume would go on "
+                "with the first ones. Return all of them from configure_optimizers and choose among them in "
+                "manual optimization, or change the param_groups of the one that there is."
+            )
+        notes = {"next_batch": self._next_batch()}
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         dump_inside(folder, checkpoint, notes, supplied=frozen)
         reasons = {
@@ -134,6 +168,7 @@ class Fit:
             "was_told_to_stop": trainer.should_stop,
             "was_cut_short": self.was_cut_short,
             "is_over": self.is_over,
+            "settings": self._settings.changes(),
         }
 
     def _next_batch(self) -> int | None:

@@ -54,7 +54,7 @@ def attach(
         # accelerate has no hook in `prepare`, and none after a save or a load.
         accelerator.__class__ = _attached(accelerator.__class__)
         leave_alone(Accelerator)
-        accelerator.exact = _Record(roster)
+        accelerator.exact = _Record(roster, accelerator.gradient_accumulation_steps)
         if not any(isinstance(it, Activator) for it in observers()):
             subscribe(Activator())
     elif changed or skip:
@@ -70,7 +70,8 @@ def _attached(kind: type) -> type:
 class _Record:
     """What has been prepared."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, accumulation: int) -> None:
+        self.accumulation = accumulation  # as the accelerator was made; training may change it
         self.roster, self.engine = roster, roster.engine
         self.models: list[Any] = []
         self.loaders: list[PreparedLoader] = []
@@ -152,6 +153,7 @@ class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotat
                 self.wait_for_everyone()
                 exact.progress.update(
                     sync_gradients=self.sync_gradients,
+                    accumulation=(exact.accumulation, int(self.gradient_accumulation_steps)),
                     saves=self.save_iteration,
                     spent=exact.gradients.cleared,
                 )
@@ -176,6 +178,9 @@ class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotat
         super().load_state(str(folder), *args, **kwargs)
         if load_beside(folder, exact.roster.coverage):
             self.sync_gradients, project.iteration = exact.progress["sync_gradients"], exact.progress["saves"]
+            first, latest = exact.progress["accumulation"]
+            if self.gradient_accumulation_steps == first:  # or the script has asked for another number
+                self.gradient_accumulation_steps = latest
             exact.gradients.cleared = exact.progress["spent"]
             for loader in exact.loaders:
                 loader.is_waiting = True

@@ -31,6 +31,11 @@ def add_optimizer(roster: Roster, prepared: Any, scaler: object) -> Any:
     """Registers and returns the optimizer inside accelerate's."""
     if scaler is not None:
         roster.add("scaler", scaler)
-    while isinstance(prepared, AcceleratedOptimizer):
-        prepared = prepared.optimizer
-    return roster.add("optimizer", prepared, skip=["step"])  # accelerate rebinds it around a scaler's step
+    # accelerate rebinds `step` around a scaler's step.
+    return roster.add("optimizer", unwrapped(prepared), skip=["step"])
+
+
+def unwrapped(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from ... import ranks
 from ...capture import leave_alone
-from ...errors import MismatchError
+from ...errors import MismatchError, warn
 from ...frameworks import (
     KEY,
     Roster,
@@ -27,7 +27,7 @@ from .events import Events, Progress
 from .loaders import skip
 from .losses import LossSums
 from .own import OwnState
-from .support import add_optimizer
+from .support import add_optimizer, unwrapped
 
 # A dump replaces the first, and a kill may tear the others although the checkpoint is whole.
 _UNRELIABLE = (KEY, "rng_state")
@@ -55,8 +55,8 @@ class Training:
         vars(trainer.args).update(dict.fromkeys(once, False))
 
     def end_setup(self) -> None:
-        add_optimizer(self.roster, self.trainer.optimizer, self.trainer.accelerator.scaler)
-        self.roster.add("scheduler", self.trainer.lr_scheduler)
+        self._optimizer = add_optimizer(self.roster, self.trainer.optimizer, self.trainer.accelerator.scaler)
+        self._scheduler = self.roster.add("scheduler", self.trainer.lr_scheduler)
         self.engine.end_setup()
 
     def close(self) -> None:
@@ -92,10 +92,24 @@ class Training:
             self.losses.close_window(logs, step, sums.mean().item(), self.resumed_at)
 
     def _dump(self, folder: Path, held: object) -> None:
+        self._check_replacements()
         self._own.before_dump()
         notes = {"accumulation": self._accumulation}
         dump_beside(folder, held, notes, supplied=[it for it in self._frozen if not it.requires_grad])
         self._folder = folder
+
+    def _check_replacements(self) -> None:
+        trainer = self.trainer
+        if unwrapped(trainer.optimizer) is not self._optimizer or trainer.lr_scheduler is not self._scheduler:
+            warn(
+                "The Trainer's optimizer or scheduler was replaced in mid-run, and a resume would go on with "
+                "the first one. Give them to the Trainer as optimizers=, or call train once for each pair."
+            )
+        if trainer.args.gradient_accumulation_steps != self._accumulation:
+            warn(
+                "gradient_accumulation_steps was changed in mid-run. The Trainer finds its place in an epoch "
+                "by that number, so it cannot resume exactly. Call train once for each value."
+            )
 
     def _saved(self) -> None:
         """A callback that has seen the save may have changed its own state."""
@@ -113,7 +127,7 @@ class Training:
         roster.add("model", trainer.model_wrapped)
         roster.add("progress", self.progress)
         roster.add("losses", self.losses)
-        self._own = OwnState(trainer, roster)
+        self._own = OwnState(trainer, roster, self._options)
         with self._own.beginning():
             yield
         roster.check_skip()

@@ -30,7 +30,7 @@ def set_up(data=Noisy, batch_size=4, workers=0, accumulate=3, scaled=False, **op
     return accelerator, *accelerator.prepare(model, optimizer, schedule, loader, STOCK(Noisy(7), 2))
 
 
-def train(folder, resume=None, name="{}".format, **options):
+def train(folder, resume=None, name="{}".format, ramp=False, **options):
     """Two epochs of five batches. It saves after every batch, and after each evaluation."""
     accelerator, model, optimizer, schedule, loader, validation = set_up(**options)
     log = rs.State().info["log"]
@@ -50,6 +50,8 @@ def train(folder, resume=None, name="{}".format, **options):
                 optimizer.step()
                 schedule.step()
             log.append((loss.item(), accelerator.sync_gradients))
+            if ramp and len(log) == 3:
+                accelerator.gradient_accumulation_steps = 2
             save()
         with torch.no_grad():
             scores = [accelerator.gather_for_metrics(model.eval()(**it)["logits"]) for it in validation]
@@ -75,6 +77,10 @@ def straight(tmp_path_factory):
 
 def test_every_save_resumes_as_a_run_that_never_saved(tmp_path, straight):
     assert assert_exact_from(tmp_path, range(1, 13)) == straight
+
+
+def test_an_accumulation_that_the_loop_changed_stays_changed(tmp_path, straight):
+    assert assert_exact_from(tmp_path, [3, 7], ramp=True) != straight
 
 
 def test_without_the_snapshot_it_loads_with_one_warning_and_drifts(tmp_path, straight):

@@ -251,3 +251,44 @@ def test_an_optimizer_whose_state_torch_would_cast_resumes(tmp_path):
         return trainer
 
     assert_exact_from_each(tmp_path, [4, 6], build=nadam, save_steps=4)
+
+
+def test_changed_arguments_and_a_metric_with_a_memory_resume(tmp_path):
+    class Counting:
+        calls = 0
+
+        def __call__(self, result):
+            self.calls += 1
+            return {"calls": self.calls}
+
+    class Steering(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            args.max_grad_norm /= 10
+            if state.global_step == 3:
+                args.eval_strategy = transformers.IntervalStrategy.EPOCH
+
+    def steered(folder, **options):
+        trainer = build(folder, callbacks=[Steering], **options)
+        trainer.compute_metrics = Counting()
+        return trainer
+
+    options = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True, "save_steps": 2}
+    expected = assert_exact_from_each(tmp_path, [2, 4, 6], build=steered, **options)
+    assert [row["eval_calls"] for row in expected["rows"] if "eval_calls" in row][-1] == 6
+
+
+@pytest.mark.parametrize("name", ["scheduler", "gradient_accumulation_steps"])
+def test_a_change_in_mid_run_that_no_resume_could_follow_gets_a_warning(tmp_path, name):
+    def run():
+        class Changing(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, optimizer, **kwargs):
+                if name == "scheduler":
+                    trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+                else:
+                    args.gradient_accumulation_steps = 1
+
+        trainer = build(tmp_path, callbacks=[Changing], max_steps=1)
+        with pytest.warns(rs.InexactResumeWarning, match=f"{name} was .* in mid-run"):
+            trainer.train()
+
+    in_child(run)

@@ -82,6 +82,7 @@ class _Record:
 
 class _Attached(Accelerator):  # type: ignore[misc]  # accelerate has no annotations
     exact: _Record
+    gradient_accumulation_steps: int
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)

@@ -43,7 +43,7 @@ class Fit:
     def _restoring(self) -> Iterator[None]:
         """Around Lightning's load of the module and the callbacks."""
         self._end_setup()
-        with self.module.register_load_state_dict_pre_hook(self._withhold_late_weights):
+        with self.module.register_load_state_dict_pre_hook(self._withhold_late_weights):  # type: ignore[no-untyped-call]
             yield
 
     def _withhold_late_weights(self, module: LightningModule, weights: dict[str, Any], *args: Any) -> None:

@@ -1,6 +1,7 @@
 """How often `reprostate verify` is right, and what it costs.
 
     python benchmarks/verify.py corpus [NAME ...]    the scripts of verify_corpus/, or those so named
+    python benchmarks/verify.py unseen [NAME ...]    those of verify_unseen/, written without sight of verify
     python benchmarks/verify.py cost                 a correct script that trains for 20 s
 
 A script's docstring ends with its verdict and the names that count as its cause; a line that counts is
@@ -17,10 +18,11 @@ import time
 from pathlib import Path
 
 CORPUS = Path(__file__).with_name("verify_corpus")
+UNSEEN = Path(__file__).with_name("verify_unseen")
 
 
-def scripts():
-    return sorted([*CORPUS.glob("faulty_*.py"), *CORPUS.glob("correct_*.py")])
+def scripts(folder=CORPUS):
+    return sorted([*folder.glob("faulty_*.py"), *folder.glob("correct_*.py")])
 
 
 def expected(script):
@@ -55,12 +57,12 @@ def verify(*command):
     return report, time.perf_counter() - began
 
 
-def corpus(names):
+def score(folder, arguments, names):
     right, alarms, places = [], [], []
-    for script in scripts():
+    for script in scripts(folder):
         if names and not any(name in script.stem for name in names):
             continue
-        report, seconds = verify(*command_for(script), "{dir}")
+        report, seconds = verify(*command_for(script), *arguments)
         verdict, _ = expected(script)
         right.append(report["verdict"] == verdict)
         if verdict == "identical":
@@ -100,8 +102,13 @@ def cost(seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["corpus", "cost"])
+    parser.add_argument("part", choices=["corpus", "unseen", "cost"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=20, help="of training, for the cost")
     args = parser.parse_args()
-    sys.exit(not (corpus(args.names) if args.part == "corpus" else cost(args.seconds)))
+    parts = {
+        "corpus": lambda: score(CORPUS, ["{dir}"], args.names),
+        "unseen": lambda: score(UNSEEN, ["--out", "{dir}"], args.names),
+        "cost": lambda: cost(args.seconds),
+    }
+    sys.exit(not parts[args.part]())

@@ -1,5 +1,6 @@
 """Decide where each saved tensor is read to: live memory if it can be, and no memory twice."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -60,6 +61,8 @@ class Destinations:
     def __init__(self) -> None:
         self.values: dict[Stored, Any] = {}  # once read
         self.holders: dict[Stored, Array] = {}  # the live object that a Stored is read into
+        self.views: dict[Stored, Callable[[], Array | None]] = {}  # each gives it anew, inside its base
+        self.kept: set[Stored] = set()  # those of live objects that cannot be replaced by a view
         self._offers: list[tuple[int, Stored, Array]] = []
         self._devices: dict[Stored, torch.device | Unstacked] = {}
 
@@ -88,6 +91,8 @@ class Destinations:
     def value(self, stored: Stored, live: object) -> Any:
         """`live` itself if it now holds the saved value, or else the object that does."""
         holder = self.holders.get(stored)
+        if stored in self.views and stored not in self.kept and (view := self.views[stored]()) is not None:
+            holder = view
         if holder is None:
             return self.values[stored]
         if live is holder or (isinstance(live, ARRAYS) and view_of(live) == view_of(holder)):

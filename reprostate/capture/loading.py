@@ -15,6 +15,7 @@ from .changed import Ledger
 from .coverage import Coverage
 from .location import INFO, Location
 from .ordinary import SetUp
+from .views import plan_views
 from .walks import Restore, is_kind
 
 
@@ -32,6 +33,7 @@ class LoadPlan:
         contents = own_contents(reader)
         self._saved = saved = {**contents.objects, INFO: contents.own["info"]}
         self.names = sorted({*saved, *restore.objects} if only is None else {*only})
+        restore.names = self.names
         # Format 1 has no record of set-up, and so no changes.
         facts, self._record = contents.own.get("setup", {}), contents.own.get("settings", {})
         changes = {
@@ -49,6 +51,7 @@ class LoadPlan:
             unfit = {*restore.waived, *(place for place, _ in restore.misfits)}
             for name in sorted(changes.keys() - unfit):
                 setup.plan(restore, name, changes[name], facts[name])
+        plan_views(restore, contents.own.get("views", []))
         streams = contents.own["streams"] if only is None and not restore.resharded else None
         self._streams = restore.plan(streams, None, Location(("streams",)))
 

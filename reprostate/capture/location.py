@@ -21,6 +21,8 @@ class Location(NamedTuple):
     ordinary: bool = False
     # The Python module or package of what holds this, whose helper classes a load may build.
     home: str | None = None
+    # On its way to an object's own loader, which must not be handed the live objects of another.
+    for_loader: bool = False
 
     def __truediv__(self, key: object) -> "Location":
         return Location((*self.path, key), False, *self[2:])

@@ -32,7 +32,7 @@ _BLOCK = 1 << 20  # bytes that are joined at a time
 
 _ARRAY_FORM = attrgetter("dtype", "shape", "strides")
 _TENSOR_FORM = attrgetter("dtype", "shape", "device")
-_IS_UNUSUAL = (attrgetter("requires_grad"), attrgetter("is_nested"), torch.is_conj, torch.is_neg)
+_IS_UNUSUAL = (attrgetter("requires_grad"), attrgetter("is_nested"), torch.is_conj, torch.is_neg, vars)
 
 
 class IrregularError(Exception):

@@ -3,7 +3,7 @@
 Neither knows any kind of object. They hand each value to its `Adapter`.
 """
 
-from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -47,6 +47,9 @@ class SetUpView(Protocol):
     def label(self, address: int) -> tuple[str, str] | None:
         """Of the object with this id: the registered name and the path by which any process finds its own."""
 
+    def watched(self) -> Mapping[int, tuple[str, str]]:
+        """By id, the labels of the objects whose changes are saved apart."""
+
     def find(self, name: str, label: str) -> object:
         """The object with this label, or None."""
 
@@ -65,6 +68,10 @@ class UnsupportedValueError(UnsupportedStateError):
 
 def is_atom(value: object) -> bool:
     return type(value) in ATOMS or isinstance(value, (PurePath, np.dtype, np.generic))
+
+
+def is_object_array(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype == object
 
 
 def is_kind(tree: Tree, kind: str) -> bool:
@@ -94,7 +101,9 @@ class Walk:
         self.kinds = {adapter.kind: adapter for adapter in adapters}
         # What a tree refers to by a label and does not hold: registered objects, an optimizer's parameters.
         # Tensors need no label, since those that share memory are stored once.
-        self._link({name: obj for name, obj in objects.items() if not isinstance(obj, ARRAYS)})
+        self._link(
+            {name: it for name, it in objects.items() if not isinstance(it, ARRAYS) or is_object_array(it)}
+        )
 
     def _link(self, links: dict[str, object]) -> None:
         self.links = links
@@ -135,6 +144,7 @@ class Capture(Walk):
         self.hazards: list[str] = []  # why a resume may be inexact
         self.cautions: list[str] = []  # the same, where it may well be harmless
         self.captured: dict[View, Location] = {}
+        self.arrays: list[Any] = []  # the tensors and arrays among those
         self.modules: dict[str, torch.nn.Module] = {}
         self.trained: dict[View, Location] = {}  # parameters that something else has to capture
         self._trees: dict[int, tuple[object, Tree]] = {}  # holds each value, so that no id is used again
@@ -217,6 +227,7 @@ class Restore(Walk):
     def __init__(self, *walk: Any, resharded: bool, coverage: Coverage, relocation: Relocation) -> None:
         super().__init__(*walk)
         self.resharded, self.coverage, self.relocation = resharded, coverage, relocation
+        self.names: Collection[str] = ()  # of the objects that are loaded
         self.misfits: list[tuple[str, str]] = []
         self.suggestions: list[tuple[str, Sequence[str]]] = []  # a name for `changed=`, or else its parts
         self.changes: list[str] = []  # what `coverage` has let through
@@ -271,6 +282,10 @@ class Restore(Walk):
                     place, f"refers to {''.join(saved.extra)}, which is not here; {SAME_SET_UP}"
                 )
             return lambda: found
+        if kind == "held":
+            is_restored = saved.extra[0] in self.names and not place.for_loader
+            found = self.setup.find(*saved.extra) if is_restored else None
+            return self.plan(saved.value, live, place) if found is None else lambda: found
         if kind == "address":
             owner = self.plan(saved.value, None, place)
             return lambda: id(owner()) if saved.extra == "id" else owner().data_ptr()

@@ -86,7 +86,7 @@ def _compare(a: Reader, b: Reader) -> Found:
 
 def _own(contents: Contents) -> dict[str, Tree]:
     """The changes go with their objects. The record of set-up tells how the state came about, and is none."""
-    skipped = ("changes", "setup", "settings")
+    skipped = ("changes", "setup", "settings", "views")
     return {f"state.{name}": tree for name, tree in contents.own.items() if name not in skipped}
 
 

@@ -16,7 +16,7 @@ _SHORT = 8  # items, for a container to be spelt out
 
 def unwrapped(value: Tree) -> Tree:
     """Without the tags that only tell a load where the value goes, and whether to fill or replace."""
-    while isinstance(value, Tagged) and value.kind in ("change", "rebound"):
+    while isinstance(value, Tagged) and value.kind in ("change", "rebound", "held"):
         value = value.value
     return value
 
@@ -71,7 +71,9 @@ def _brief_tagged(value: Tagged) -> str:
             return shortened(f"{kind} {parse_literal(value)}")
         case Tagged("blueprint", _, ((_, name), *_)):
             return f"a new {name}"
-        case Tagged("built", _, inner) | Tagged("graft" | "tensor", Tagged() | Stored() as inner):
+        case Tagged("built", _, inner) | Tagged(
+            "graft" | "tensor" | "annotated", Tagged() | Stored() as inner
+        ):
             return brief(inner)
         case Tagged("graft", dict(buffers)):
             return f"other buffers: {shortened(', '.join(map(str, buffers)))}"

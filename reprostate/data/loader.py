@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, replace
+from functools import cache
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from ..errors import UsageError
+from ..introspect import is_users_class
 from ..seeds import Seed, as_seed
 from . import changes
 from .engine import LoaderEngine
@@ -215,6 +217,18 @@ def parts_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """The user's objects that the loader runs, by the name of the argument."""
     names = ("dataset", "sampler", "batch_sampler", "collate_fn", "batch_transform")
     return {name: getattr(loader._engine.spec, name) for name in names}
+
+
+def is_loaders_own(loader: DataLoader[Any], name: str) -> bool:
+    """Whether this attribute is torch's, ours or a framework's, and not one that the script has added."""
+    cls = type(loader)
+    is_open = cls.state_dict is DataLoader.state_dict and (cls is DataLoader or is_users_class(cls))
+    return not is_open or name.startswith("__") or name in _own_attributes()
+
+
+@cache
+def _own_attributes() -> frozenset[str]:
+    return frozenset(vars(DataLoader(torch.utils.data.TensorDataset(torch.zeros(1)))))
 
 
 def own_arguments(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -20,6 +20,10 @@ _BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {
     *("_compiled_call_impl", "_initialize_hook", "_load_hook"),  # of `compile`, and of a lazy module
     *("_flat_weights", "_flat_weight_refs", "_is_fsdp_managed_module", "_fsdp_use_orig_params"),
 }
+_ON_TENSORS = (
+    *("_dynamo", "_has_dynamo", "_specialize_on", "_fsdp", "_ddp", "_is_", "_optimizer_", "_in_backward"),
+    *("_post_backward", "_post_acc", "__"),
+)
 
 
 def is_bookkeeping(attribute: str) -> bool:
@@ -30,6 +34,16 @@ def is_bookkeeping(attribute: str) -> bool:
 def hooks_of(module: nn.Module) -> list[Any]:
     """Those that run in a forward or backward pass."""
     return [hook for name in _RUNNING_HOOKS for hook in vars(module)[name].values()]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def is_tensor_bookkeeping(attribute: str) -> bool:
+    """Whether torch, or a library that loads weights, hangs this attribute on a tensor for its own ends."""
+    return attribute.startswith(_ON_TENSORS)
 
 
 def own_class(module: nn.Module) -> type:

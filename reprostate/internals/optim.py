@@ -46,6 +46,11 @@ def has_state_dict_hooks(optimizer: Optimizer) -> bool:
     )
 
 
+def step_hooks(optimizer: Any) -> list[Any]:
+    names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    return [hook for name in names for hook in vars(optimizer).get(name, {}).values()]
+
+
 def mark_as_stepped(optimizer: Optimizer) -> None:
     """Or else a scheduler warns that it was stepped first."""
     vars(optimizer)["_opt_called"] = True

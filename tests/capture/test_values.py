@@ -245,7 +245,7 @@ def deep():
         (object(), "it is of type object.*rs.register_adapter"),
         ({"deep": [len]}, r"it.deep\[0\] is of type builtin_function"),
         ({torch.ones(1): 1}, "keyed by a Tensor"),
-        (np.array([{}]), "an array of Python objects"),
+        (np.zeros(1, [("it", object)]), "records with Python objects"),
         (random.SystemRandom(), "a SystemRandom"),
         (type("Custom", (bytearray,), {})(), "of type Custom"),
         (torch.utils.data.DataLoader([1]), "Use rs.DataLoader"),

@@ -20,10 +20,11 @@ import numpy as np
 from ...introspect import attributes
 from ...snapshot import Unpacker, sequence_of
 from ...snapshot.tree import COLUMNS, Stored, Tagged, Tree, Unstacked
-from ..destinations import ARRAYS, fits, view_of
+from ..destinations import ARRAYS, fits
 from ..location import Location
 from ..origins import Origin
 from ..packing import IrregularError, Packed, has_slots, is_worth_packing
+from ..views import Span, address_of, span_of
 from ..walks import Build, Capture, Restore, is_atom, is_kind
 from . import containers
 from .classes import class_name, find_class, undefined
@@ -68,6 +69,8 @@ def _capture(capture: Capture, value: Any, place: Location) -> Tree:
     origin, labelled = capture.origins.among(packed.members, numbers)
     if place.ordinary or any(kind == "plain" for kind, *_ in packed.classes):
         labelled.update(filter(capture.setup.label, numbers))
+    else:
+        labelled.update(numbers.keys() & capture.setup.watched().keys())
     opened = _Open(packed, {}, place)
     _capture_instead(capture, opened, sorted(map(numbers.__getitem__, labelled)))
     capture.columns.append(opened)
@@ -93,25 +96,37 @@ def finish_columns(capture: Capture) -> None:
         several = capture.columns if len(capture.columns) > 1 else ()
         keys = Counter(chain.from_iterable(_keys(it.packed) for it in several))
         twice = {key for key, times in keys.items() if times > 1}
-        found = False
+        found, spans = False, sorted(filter(None, map(span_of, capture.arrays)))
         for opened in list(capture.columns):
-            found |= _capture_instead(capture, opened, _shared(capture, opened.packed, twice))
+            found |= _capture_instead(capture, opened, _shared(capture, opened.packed, twice, spans))
 
 
 def _keys(packed: Packed) -> Iterable[int]:
     return set().union(*packed.numbers.values())
 
 
-def _shared(capture: Capture, packed: Packed, twice: set[Any]) -> list[int]:
-    addresses = {view[0] for view in capture.captured}
+def _shared(capture: Capture, packed: Packed, twice: set[Any], spans: list[Span]) -> list[int]:
     shared: list[int] = []
     for form, numbers in packed.numbers.items():
         shared += map(numbers.__getitem__, numbers.keys() & twice)
         shared += map(numbers.__getitem__, numbers.keys() & capture.met)
-        if form:
-            near = map(numbers.__getitem__, numbers.keys() & addresses)
-            shared += (number for number in near if view_of(packed.members[number]) in capture.captured)
+        if form and spans:
+            shared += map(numbers.__getitem__, _overlapping(packed, numbers, spans))
     return sorted(shared)
+
+
+def _overlapping(packed: Packed, numbers: dict[int, int], spans: list[Span]) -> list[int]:
+    """The addresses of those arrays of one form that have memory in common with one of the sorted spans."""
+    first = packed.members[next(iter(numbers.values()))]
+    if not (span := span_of(first)):
+        return []
+    addresses = np.fromiter(numbers, np.int64, len(numbers))
+    shifts, (starts, stops) = addresses - address_of(first), np.array(spans).T
+    last = np.searchsorted(starts, span.stop + shifts) - 1  # of those that start before the member ends
+    found: list[int] = addresses[
+        (last >= 0) & (np.maximum.accumulate(stops)[last] > span.start + shifts)
+    ].tolist()
+    return found
 
 
 def _capture_instead(capture: Capture, opened: _Open, numbers: Iterable[int]) -> bool:

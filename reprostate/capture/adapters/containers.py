@@ -14,7 +14,7 @@ from ...seeds import GENERATORS
 from ...snapshot.tree import ATOMS, CONTAINERS, FACTORIES, Tagged, Tree
 from ..location import Location
 from ..origins import Origin
-from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
+from ..walks import Adapter, Build, Capture, Restore, is_atom, is_kind, type_name, unsupported
 
 
 def capture_slots(
@@ -27,11 +27,20 @@ def capture_slots(
             inner = place / key
             tree, label = capture.tree(value, inner), capture.origins.label(value)
             moved = label != repr(inner.path) if label else key in held and not held[key].is_(value)
+            if not (label or has_addresses or (key in held and not moved)):
+                tree = _with_owner(capture, value, tree)
             value = Tagged("rebound", tree, label) if moved else tree
         elif has_addresses and type(value) is int:
             value = capture.number(value)
         trees.append(value)
     return trees
+
+
+def _with_owner(capture: Capture, value: object, tree: Tree) -> Tree:
+    """Training has put it here. If it is a part of another registered object, it has to stay that part."""
+    label = capture.is_dump and capture.setup.watched().get(id(value))
+    is_reference = is_kind(tree, "setup") or is_kind(tree, "link")
+    return Tagged("held", tree, label) if label and not is_reference else tree
 
 
 def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None, place: Location) -> Build:

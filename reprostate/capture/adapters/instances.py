@@ -10,6 +10,7 @@ from dataclasses import is_dataclass
 from types import MemberDescriptorType
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.distributions import Distribution
 
@@ -30,6 +31,8 @@ _FILLED = (dict, list, set, deque)
 
 def items_of(container: Any) -> Any:
     """A copy of a built-in type, made without any method that a subclass overrides."""
+    if isinstance(container, np.ndarray):
+        return list(container.flat)
     base: Any = _base(type(container))
     if issubclass(base, dict):
         return dict(base.items(container))
@@ -41,6 +44,9 @@ def items_of(container: Any) -> Any:
 
 
 def put_items(container: Any, items: Any) -> None:
+    if isinstance(container, np.ndarray):
+        container[...] = np.fromiter(items, object, len(items)).reshape(container.shape)
+        return
     base: Any = _base(type(container))
     base.clear(container)
     if issubclass(base, dict):

@@ -23,7 +23,7 @@ from ..names import plain_name
 from ..walks import Adapter, Build, Capture, Restore, unsupported
 from . import parallel
 from .containers import is_view
-from .tensors import capture_data, describe, plan_gradient, plan_kept
+from .tensors import annotated, capture_data, describe, plan_attributes_on, plan_gradient, plan_kept
 
 
 class _Parts:
@@ -105,6 +105,9 @@ def capture_module(capture: Capture, root: nn.Module, place: Location) -> Tagged
         },
         "parallel": parallel.capture_wrappers(capture, parts.modules, place),
     }
+    buffers = ((name, it) for name, it in parts.buffers.items() if it is not None)
+    if found := {name: tree for name, it in buffers if (tree := annotated(capture, it, None, place / name))}:
+        extra["annotated"] = found
     for prefix, module in parts.modules:
         if _hides_dropout_state(module):
             capture.hazards.append(
@@ -144,6 +147,8 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
     for name, (module, key) in parts.owners.items():
         if name in tensors:
             _plan_buffer(restore, tensors[name], module, key, place / name, name in extra["rebound"])
+            if tree := extra.get("annotated", {}).get(name):
+                plan_attributes_on(restore, tree, partial(buffers_of(module).get, key), place / name)
     new = _new_parts(parts, tensors) if restore.waived else ()
     for prefix, module in (it for it in parts.modules if not it[0].startswith(new)):
         restore.placements.append(partial(setattr, module, "training", prefix not in extra["eval"]))
@@ -156,7 +161,7 @@ def plan_module(restore: Restore, saved: Tagged, root: nn.Module, place: Locatio
 
     # `load_state_dict` takes time quadratic in a module's children, so it runs only where it has work to do.
     if saved.value.keys() - listed or any(loads_itself(module) for _, module in parts.modules):
-        fresh = place._replace(reuse=False)
+        fresh = place._replace(reuse=False, for_loader=True)
         others = {
             name: restore.plan(tree, parts.state.get(name), fresh / name)
             for name, tree in saved.value.items()

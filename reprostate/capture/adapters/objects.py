@@ -63,7 +63,7 @@ def plan_loader(
     live = None  # it supplies what no snapshot can: functions, modules, a defaultdict's factory
     with suppress(Exception):  # an object that has not been used yet may have no state to give
         live = get()
-    build = restore.plan(saved, live, place._replace(reuse=False, top=False))
+    build = restore.plan(saved, live, place._replace(reuse=False, top=False, for_loader=True))
     restore.loaders.append((place, lambda: put(build())))
 
 

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from ...errors import warn
-from ...internals import dtensor
+from ...internals import dtensor, modules
+from ...introspect import is_users_class
 from ...ranks import world_size
 from ...snapshot.tree import Stored, Tagged, Tree
 from ..destinations import Array, block_of, fits, is_dense, is_part, view_of
 from ..location import Location
-from ..walks import Adapter, Build, Capture, Restore, type_name, unsupported
+from ..walks import Adapter, Build, Capture, Restore, UnsupportedValueError, type_name, unsupported
 
 # Who gets a saved tensor's memory when several could: see `Destinations.offer`.
 PARAMETER, KEPT, OPTIONAL, NEW = range(4)
@@ -22,9 +23,10 @@ PARAMETER, KEPT, OPTIONAL, NEW = range(4)
 def capture_data(capture: Capture, array: Array, place: Location) -> Tree:
     """The values alone."""
     capture.captured.setdefault(view_of(array), place)
+    capture.arrays.append(array)
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject:
-            raise unsupported(place, "an array of Python objects", "Use a list.")
+            raise unsupported(place, "an array of records with Python objects in them", "Use a list.")
         return np.asarray(array)
     if nn.parameter.is_lazy(array):
         return Tagged("tensor", None, "lazy")
@@ -66,6 +68,7 @@ def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_sha
         return False
     if fits(saved, live, any_strides=is_part(live)):
         restore.destinations.offer(saved, live, PARAMETER if isinstance(live, nn.Parameter) else KEPT)
+    restore.destinations.kept.add(saved)
     restore.destinations.want(saved, torch.device(getattr(live, "device", "cpu")))
     restore.placements.append(lambda: _keep(live, restore.destinations.value(saved, live)))
     return True
@@ -88,6 +91,14 @@ def _keep(live: Any, value: Any) -> None:
 def plan_gradient(restore: Restore, saved: Tree, live: torch.Tensor, place: Location) -> None:
     grad = restore.plan(saved, live.grad, (place / "grad")._replace(like=live, reuse=True))
     restore.placements.append(lambda: setattr(live, "grad", grad()))
+
+
+def attributes_on(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the script has hung on it. What a library's subclass holds is that library's affair."""
+    cls = type(tensor)
+    if not vars(tensor) or not (cls in (torch.Tensor, nn.Parameter) or is_users_class(cls)):
+        return {}
+    return {name: it for name, it in vars(tensor).items() if not modules.is_tensor_bookkeeping(name)}
 
 
 def describe(value: Any) -> str:
@@ -118,6 +129,32 @@ def _accepts(value: object) -> bool:
 
 
 def _capture(capture: Capture, array: Array, place: Location) -> Tree:
+    tree = _capture_bare(capture, array, place)
+    return annotated(capture, array, tree, place) if isinstance(array, torch.Tensor) else tree
+
+
+def annotated(capture: Capture, tensor: torch.Tensor, tree: Tree, place: Location) -> Tree:
+    """The tree with the attributes on the tensor. Those on a tensor of set-up are watched like any others."""
+    if (held := attributes_on(tensor)) and capture.is_dump and not capture.setup.label(id(tensor)):
+        try:
+            return Tagged("annotated", tree, capture.tree(held, place._replace(top=False, ordinary=True)))
+        except UnsupportedValueError as error:
+            capture.cautions.append(f"{place} is saved without the attributes on it: {error.cause}")
+    return tree
+
+
+def _plan_annotated(restore: Restore, saved: Tagged, live: Any, place: Location) -> Build:
+    build = restore.plan(saved.value, live, place)
+    plan_attributes_on(restore, saved, build, place)
+    return build
+
+
+def plan_attributes_on(restore: Restore, saved: Tagged, tensor: Build, place: Location) -> None:
+    held = restore.plan(saved.extra, None, place._replace(top=False, reuse=False, ordinary=True))
+    restore.placements.append(lambda: getattr(tensor(), "__dict__", {}).update(held()))
+
+
+def _capture_bare(capture: Capture, array: Array, place: Location) -> Tree:
     data = capture_data(capture, array, place)
     if isinstance(array, np.ndarray) or _is_lazy(data) or not array.is_leaf:
         return data
@@ -165,6 +202,8 @@ def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Location) 
     @cache
     def build() -> Any:
         value = restore.destinations.value(stored, live)
+        if not leaf and place.ordinary and restore.setup.label(id(value)):
+            value = value[...]  # it only shared the memory of that object, which is saved as a reference
         if not leaf:
             return value.detach() if _trains(value) else value
         if not _trains(value):
@@ -188,3 +227,4 @@ def device_for(restore: Restore, stored: Stored, place: Location) -> torch.devic
 
 
 TENSOR = Adapter("tensor", _accepts, _capture, _plan, creates=True)
+ANNOTATED = Adapter("annotated", lambda value: False, _capture, _plan_annotated, creates=True)

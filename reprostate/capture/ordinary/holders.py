@@ -4,6 +4,7 @@ A holder's *slots* are what can change in it. An attribute's slot has its name, 
 slot of an object that is saved in one piece.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -20,9 +21,10 @@ from ...seeds import get_state, set_state
 from ...snapshot.tree import Tagged, Tree
 from ..adapters.containers import capture_slots, plan_slot
 from ..adapters.instances import ABSENT, items_of, put_attribute, put_items
+from ..adapters.object_arrays import capture_items
 from ..adapters.tensors import plan_kept
 from ..location import Location
-from ..walks import Build, Capture, Restore, is_atom, is_kind, unsupported
+from ..walks import Build, Capture, Restore, UnsupportedValueError, is_atom, is_kind, unsupported
 from .marks import Mark, bits_mark, place_mark
 
 WHOLE = ""
@@ -116,7 +118,7 @@ class ItemHolder(Holder):
     def changed(self) -> Collection[str]:
         before, now = self._before, self._read()
         if isinstance(now, set | bytearray):
-            same = before == now
+            same = before == now and Counter(map(type, before)) == Counter(map(type, now))  # 1 == 1.0
         else:
             same = len(before) == len(now) and (
                 all(map(is_, _flat(before), _flat(now))) or all(map(is_same, _flat(before), _flat(now)))
@@ -144,6 +146,41 @@ class ItemHolder(Holder):
         if self._skipped:
             items = items | {key: it for key, it in items_of(self.value).items() if self._skipped(key)}
         put_items(self.value, items)
+
+
+class ObjectsHolder(ItemHolder):
+    """Of a NumPy array of Python objects, which has a shape beside its items."""
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        return capture_items(capture, self.value, place)
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        restore.plan(saved, self.value, place._replace(top=True))
+
+
+class MemberHolder(Holder):
+    """The plain objects in a set. Its order differs between processes, so it cannot give them labels."""
+
+    def __init__(self, value: list[Any]) -> None:
+        super().__init__(value)
+        self._marks = list(map(bits_mark, value))
+
+    def changed(self) -> Collection[str]:
+        return (WHOLE,) if self._moved() else ()
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        if not all(capture.setup.label(id(it)) or id(it) in capture.labels for it in self._moved()):
+            raise UnsupportedValueError("A load cannot tell the members of a set apart. Keep them in a list.")
+        return None  # each is saved where it has a label
+
+    def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
+        pass
+
+    def undo(self, slot: str) -> Undo | None:
+        return lambda: None
+
+    def _moved(self) -> list[Any]:
+        return [it for it, mark in zip(self.value, self._marks, strict=True) if bits_mark(it) != mark]
 
 
 class ArrayHolder(Holder):

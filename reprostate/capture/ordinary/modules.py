@@ -13,19 +13,21 @@ import torch
 from torch import nn
 
 from ...internals import dtensor, modules
-from ...introspect import attributes, is_users_class, is_users_file
+from ...introspect import attributes
 from ...snapshot.tree import ATOMS, Stored, Tagged, Tree
 from ..adapters.classes import undefined
 from ..adapters.instances import ABSENT, blank_of, plan_module_attributes
+from ..adapters.tensors import plan_attributes_on
 from ..location import Location
 from ..walks import Capture, Restore, UnsupportedValueError, is_kind, unsupported
-from .holders import DELETED, AttributeHolder, Undo
+from .holders import DELETED, Undo
+from .hooks import HookHolder
 
 # Slots that are no attributes.
-PARAMETERS, BUFFERS, HOOKS = "parameters()", "buffers()", "hooks()"
+PARAMETERS, BUFFERS = "parameters()", "buffers()"
 
 
-class ModuleHolder(AttributeHolder):
+class ModuleHolder(HookHolder):
     """Children count as attributes. `is_saved` tells whether an adapter saves the module's tensors."""
 
     def __init__(self, value: nn.Module, is_ignored: Callable[[str], bool], is_saved: bool) -> None:
@@ -34,9 +36,8 @@ class ModuleHolder(AttributeHolder):
 
     def read(self) -> dict[str, Any]:
         module = self.value
-        found = attributes(module) | modules.children_of(module)
+        found = attributes(module) | modules.children_of(module) | super().read()
         found["__class__"] = modules.own_class(module)
-        found[HOOKS] = tuple(filter(_is_users, modules.hooks_of(module)))
         found[PARAMETERS] = tuple(
             (name, _shape(it)) for name, it in modules.parameters_of(module).items() if it is not None
         )
@@ -51,8 +52,6 @@ class ModuleHolder(AttributeHolder):
         ]
 
     def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
-        if slot == HOOKS:
-            raise UnsupportedValueError("Hooks are code, which is not saved.")
         if slot == PARAMETERS or (slot == BUFFERS and not self._is_saved):
             raise UnsupportedValueError(
                 f"Training has added, removed or reshaped {', '.join(self._reshaped(slot))}."
@@ -105,7 +104,7 @@ class ModuleHolder(AttributeHolder):
     def undo(self, slot: str) -> Undo | None:
         if slot == BUFFERS and self._is_saved:
             return lambda: None  # `graft` has seen to it
-        return None if slot in (PARAMETERS, BUFFERS, HOOKS) else super().undo(slot)
+        return None if slot in (PARAMETERS, BUFFERS) else super().undo(slot)
 
     def _reshaped(self, slot: str) -> list[str]:
         """A lazy tensor has no shape, and may take any."""
@@ -162,6 +161,10 @@ def _skeleton(restore: Restore, saved: Tree, place: Location, made: dict[int, An
     """The module of a blueprint, with its children and with parameters that are yet to be filled."""
     if is_kind(saved, DELETED.kind):
         return ABSENT
+    if is_kind(saved, "annotated"):
+        parameter = _skeleton(restore, saved.value, place, made)
+        plan_attributes_on(restore, saved, lambda: parameter, place)
+        return parameter
     if is_kind(saved, "tensor") and isinstance(stored := saved.value, Stored):
         device = restore.relocation.device(stored.device)
         empty = torch.empty_strided(stored.shape, stored.strides, dtype=stored.dtype, device=device)  # type: ignore[arg-type]
@@ -215,10 +218,3 @@ def _outline(module: nn.Module) -> list[object]:
         for part in parts
     ]
     return [_layout(module), settings]
-
-
-def _is_users(hook: Any) -> bool:
-    """A library adds and removes hooks for its own ends."""
-    hook = getattr(hook, "func", hook) if isinstance(hook, partial) else hook
-    code = getattr(hook, "__code__", None)
-    return is_users_file(code.co_filename) if code else is_users_class(type(hook))

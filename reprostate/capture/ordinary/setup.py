@@ -6,9 +6,10 @@ if it is registered after that, or is dumped before: a program with no steps tra
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...errors import caution
 from ...snapshot.tree import Tagged, Tree
@@ -16,6 +17,7 @@ from ..location import Location
 from ..walks import SAME_SET_UP, Capture, Restore, type_name, unsupported
 from .changes import Slot, Unsaved, capture_changes, changed_slots, graft_changes, location, plan_changes
 from .holders import AdaptedHolder
+from .hooks import TensorHolder
 from .skipping import is_skipped, skip_advice
 from .survey import Baseline, survey
 
@@ -32,12 +34,19 @@ class _Entry:
     told: set[Slot] = field(default_factory=set)  # unsaved slots that need no warning, or have had it
 
 
+class _Labels(NamedTuple):
+    """By id, the registered name and the label of set-up's objects, and of those that have a holder."""
+
+    labels: dict[int, tuple[str, str]]
+    watched: dict[int, tuple[str, str]]
+
+
 class SetUp:
     """It is the `SetUpView` of the walks."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._labels: dict[int, tuple[str, str]] | None = None
+        self._labels: _Labels | None = None
         self.is_over = self._has_trained = False
 
     @contextmanager
@@ -88,13 +97,10 @@ class SetUp:
         self._has_trained = True
 
     def label(self, address: int) -> tuple[str, str] | None:
-        if self._labels is None:
-            self._labels = {
-                key: (name, label)
-                for name in sorted(self._entries, reverse=True)
-                for key, label in self._entries[name].baseline.labels.items()
-            }
-        return self._labels.get(address)
+        return self._index.labels.get(address)
+
+    def watched(self) -> Mapping[int, tuple[str, str]]:
+        return self._index.watched
 
     def find(self, name: str, label: str) -> object:
         return self._entries[name].baseline.objects.get(label) if name in self._entries else None
@@ -143,6 +149,20 @@ class SetUp:
                 f"The stored run changed {lacking[0]}{more} before its first step, and this start has not. "
                 f"A snapshot holds only what training changed, so {SAME_SET_UP}."
             )
+
+    @property
+    def _index(self) -> _Labels:
+        if self._labels is None:
+            self._labels = _Labels({}, {})
+            for name in sorted(self._entries, reverse=True):
+                baseline = self._entries[name].baseline
+                self._labels.labels.update((key, (name, label)) for key, label in baseline.labels.items())
+                self._labels.watched.update(
+                    (id(it.holder.value), (name, it.label))
+                    for it in baseline.watched
+                    if not isinstance(it.holder, TensorHolder)
+                )
+        return self._labels
 
     def _current(self, capture: Capture) -> Iterator[tuple[str, _Entry]]:
         """`state.info` is never registered, and may be rebound."""

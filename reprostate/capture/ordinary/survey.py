@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from functools import partial
 from random import SystemRandom
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +14,31 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, Sampler
 
-from ...data import DataLoader, parts_of, speaks_for
+from ...data import DataLoader, is_loaders_own, parts_of, speaks_for
 from ...internals import dtensor, modules, optim
-from ...introspect import CONTAINERS, Edge, Node, attributes, is_freed, is_users_class, items, named, walk
+from ...introspect import (
+    CONTAINERS,
+    Edge,
+    Node,
+    attributes,
+    is_freed,
+    is_users_class,
+    is_users_file,
+    items,
+    named,
+    walk,
+)
 from ...seeds import GLOBAL_GENERATORS
 from ...snapshot.tree import ATOMS
-from ..adapters.instances import items_of
+from ..adapters.instances import PLAIN, items_of
 from ..adapters.optimizers import is_optimizer
+from ..adapters.tensors import attributes_on
 from ..origins import DEEPEST
 from ..reach import NAMESPACES, is_code, is_handle, is_out_of_reach, is_plain, is_plain_class, is_plumbing
 from ..walks import Capture, is_atom
 from . import holders
 from .holders import Holder
+from .hooks import HookHolder, TensorHolder, by_name, hooks_of
 from .marks import bits_mark, module_mark, sampled_mark
 from .modules import ModuleHolder, has_tensors
 from .skipping import is_skipped
@@ -33,7 +46,7 @@ from .skipping import is_skipped
 _LONG = 1024  # items; those of a longer container are marked together, and get no holders
 _SMALL = 1 << 20  # bytes that are copied, or stored, without a second thought
 _COPIES = 64 << 20  # bytes of such copies for one registered object, and of a dataset that are hashed
-_HOLDERS = 20_000  # in a dataset
+_HOLDERS = 20_000  # in a dataset, and for the plain objects in one long container
 
 
 class Scope(Enum):
@@ -73,6 +86,7 @@ def survey(capture: Capture, name: str, skip: tuple[str, ...]) -> Baseline:
 class _Surveyor:
     def __init__(self, capture: Capture, root: object, skip: tuple[str, ...]) -> None:
         self.baseline, self._capture, self._skip = Baseline(), capture, skip
+        self._is_optimizer = is_optimizer(root)
         self._copies = self._hashes = _COPIES
         self._speaks_for: Callable[[Any, str], bool] = (
             speaks_for(root) if isinstance(root, DataLoader) else _nothing
@@ -103,30 +117,24 @@ class _Surveyor:
     def _look_at(self, node: Node, scope: Scope) -> Iterable[Edge]:
         value = node.value
         if is_code(value):
-            held = (
-                attributes(value) | {"args": value.args, "keywords": value.keywords}
-                if isinstance(value, partial)
-                else {}
-            )
-            return named(
-                {"__self__": value.__self__} if type(value) is MethodType else held, self._below(node, scope)
-            )
+            return self._code(node, scope)
         adapter = self._capture.adapter_for(value)
         kind = adapter.kind if adapter else None
         if kind in ("container", "namedtuple"):
             return self._container(node, scope)
+        if kind == "objects":
+            return self._container(node, self._below(node, scope) if node.parent else scope)
         if kind in ("tensor", "generator"):
             is_saved = scope is Scope.SAVED or id(value) in self._parameters
             if not is_saved and not isinstance(value, SystemRandom):
                 self._data(node, scope)
+            if isinstance(value, torch.Tensor) and scope is not Scope.DATA:
+                return self._tensor(node)
         elif kind == "module":
             return self._module(node, scope)
-        elif kind == "loader":
-            return (
-                named(parts_of(value), Scope.DATA)
-                if node.parent is None and isinstance(value, DataLoader)
-                else ()
-            )
+        elif kind == "loader" and node.parent is None and isinstance(value, DataLoader):
+            added = self._attributes(node, Scope.DATA, partial(is_loaders_own, value))
+            return named(parts_of(value), Scope.DATA) + added
         elif kind in ("record", "sampler") and scope is Scope.SAVED:
             held = {key: it for key, it in attributes(value).items() if not issubclass(type(it), Dataset)}
             return named(held, scope)
@@ -138,19 +146,51 @@ class _Surveyor:
             self._opaque(node, scope)
         return ()
 
+    def _code(self, node: Node, scope: Scope) -> Iterable[Edge]:
+        code, scope = node.value, self._below(node, scope)
+        if type(code) is MethodType:
+            return named({"__self__": code.__self__}, scope)
+        if isinstance(code, partial):
+            given = named({"args": code.args, "keywords": code.keywords}, scope)
+            return [*self._attributes(node, scope, _nothing), *given]
+        if type(code) is FunctionType and is_users_file(code.__code__.co_filename):
+            return self._attributes(node, scope if scope is Scope.DATA else Scope.ATTRIBUTE, _nothing)
+        return ()
+
+    def _tensor(self, node: Node) -> Iterable[Edge]:
+        tensor = node.value
+        if self._is_optimizer and id(tensor) in self._capture.parameter_labels:
+            return ()  # its module watches it
+        holder = TensorHolder(tensor, partial(self._skips, node))
+        self._watch(node, Scope.ATTRIBUTE, holder)
+        return named(attributes_on(tensor) | by_name(hooks_of(tensor)), Scope.ATTRIBUTE)
+
     def _container(self, node: Node, scope: Scope) -> Iterable[Edge]:
         held = items_of(node.value)
         values = held.values() if isinstance(held, dict) else held
         is_bulk = len(held) > _LONG or (scope is Scope.DATA and len(self.baseline.watched) > _HOLDERS)
+        if is_bulk and scope in (Scope.PLAIN, Scope.ATTRIBUTE) and len(held) <= _HOLDERS:
+            is_bulk = not any(map(_is_individual, set(map(type, values))))
         if scope is Scope.SAVED:  # which has only to find the plain objects in it
             is_bulk = is_bulk and not any(map(_may_hold_changes, set(map(type, values))))
         elif not isinstance(node.value, tuple | frozenset):
             mark = None if not is_bulk else sampled_mark if scope is Scope.DATA else bits_mark
             skipped = partial(self._skips, node) if self._skip and isinstance(held, dict) else None
-            self._watch(node, scope, holders.ItemHolder(node.value, mark, skipped))
+            holder = holders.ObjectsHolder if isinstance(node.value, np.ndarray) else holders.ItemHolder
+            self._watch(node, scope, holder(node.value, mark, skipped))
             if is_bulk:
                 self.baseline.classes.update(map(type, values) if scope is not Scope.DATA else ())
-        return () if is_bulk or isinstance(held, set | frozenset | bytearray) else _items(held, scope)
+        if is_bulk or isinstance(held, bytearray):
+            return ()
+        if isinstance(held, list):
+            return _items(held, scope)
+        keys = [it for it in held if not _is_constant(it) and self._capture.adapter_for(it) is PLAIN]
+        if isinstance(held, dict):
+            return [*_items(held, scope), *named({f"keys()[#{at}]": it for at, it in enumerate(keys)}, scope)]
+        if keys and scope is not Scope.SAVED:
+            members = Watched(holders.MemberHolder(keys), f"{node.path}{{}}", _keys(node), scope)
+            self.baseline.watched.append(members)
+        return ()
 
     def _data(self, node: Node, scope: Scope) -> None:
         value = node.value
@@ -184,6 +224,7 @@ class _Surveyor:
             self._watch(node, scope, holder)
             held = {name: it for name, it in attributes(module).items() if not modules.is_bookkeeping(name)}
             yield from named(held | modules.children_of(module) | modules.parameters_of(module), scope)
+            yield from named(by_name(hooks_of(module)), scope)
 
     def _plain(self, node: Node, scope: Scope) -> Iterable[Edge]:
         value, scope = node.value, self._below(node, scope)
@@ -207,9 +248,9 @@ class _Surveyor:
         if kind == "scheduler":
             return self._attributes(node, Scope.ATTRIBUTE, "optimizer".__eq__)
         if kind == "optimizer":
-            return named(
-                {key: it for key, it in vars(value).items() if not optim.is_bookkeeping(key)}, Scope.SAVED
-            )
+            self._watch(node, Scope.ATTRIBUTE, HookHolder(value, partial(self._skips, node)))
+            held = {key: it for key, it in vars(value).items() if not optim.is_bookkeeping(key)}
+            return named(held, Scope.SAVED) + named(by_name(hooks_of(value)), Scope.ATTRIBUTE)
         if scope is Scope.DATA and self._speaks_for(value, holders.WHOLE) and is_plain(value):
             return self._plain(node, scope)
         return ()
@@ -256,6 +297,11 @@ def _has_data(array: Any) -> bool:
 def _may_hold_changes(cls: type) -> bool:
     """An adapter saves a record whole, and the others only in part or by reference."""
     return is_plain_class(cls) and not is_dataclass(cls) and cls not in (*NAMESPACES, *CONTAINERS)
+
+
+def _is_individual(cls: type) -> bool:
+    """The script may hold such an object itself, as it does one agent among thousands."""
+    return is_plain_class(cls) and cls not in CONTAINERS
 
 
 def _keys(node: Node) -> tuple[Any, ...]:

@@ -38,7 +38,7 @@ from .layout import (
     write_json,
     write_label,
 )
-from .links import link_target, point
+from .links import link_target, original_of, point
 from .metrics import set_metrics_aside
 from .provenance import without_login
 from .rewinds import copy_files
@@ -54,7 +54,7 @@ def read_parent(run: PathLike) -> dict[str, Any] | None:
 
 def home_of(snapshot: str) -> tuple[str, int] | None:
     """The run directory that holds this snapshot, and its number there."""
-    linked = None if is_url(snapshot) else link_target(snapshot)
+    linked = None if is_url(snapshot) else link_target(snapshot) or original_of(snapshot)
     for path in snapshot, linked and normalise(os.path.join(os.path.dirname(snapshot), linked)):
         if match := re.fullmatch(rf"(.+)/{SNAPSHOTS}/([0-9]+)", path or ""):
             return match[1], int(match[2])

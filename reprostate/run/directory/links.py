@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from ...snapshot import LOCK, is_reserved, is_snapshot, store_at
-from .layout import BEST, LABEL, LATEST, SNAPSHOTS, write_bytes
+from .layout import BEST, LABEL, LATEST, SNAPSHOTS, read_json, snapshot_numbers, snapshot_path, write_bytes
 from .tidying import remove_snapshot, set_aside
 
 _TARGET = re.compile(rf"({SNAPSHOTS}/)?[0-9]+")
@@ -22,6 +22,17 @@ def link_target(link: str) -> str | None:
     with contextlib.suppress(OSError):
         text = store_at(os.path.dirname(link)).read(os.path.basename(link), 64).decode(errors="replace")
         return text.strip() if _TARGET.fullmatch(text.strip()) else None
+    return None
+
+
+def original_of(path: str) -> str | None:
+    """The run's snapshot that `path` repeats, in a copy of the run that followed its links."""
+    for name in (BEST, LATEST):
+        if path.endswith(f"/{name}") and (files := _files(path)):
+            run = path.removesuffix(f"/{name}")
+            folders = (snapshot_path(run, number) for number in snapshot_numbers(run))
+            alike = (it for it in folders if _files(it) == files)  # as are all between which nothing changed
+            return next((it for it in alike if read_json(it, LABEL) == read_json(path, LABEL)), None)
     return None
 
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import reprostate as rs
-from tests.run.training import count, snapshots, train
+from tests.cli.helpers import cli
+from tests.run.training import count, rows, snapshots, train
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,3 +39,16 @@ def test_an_old_snapshot_under_a_high_number_is_not_taken_for_the_newest(tmp_pat
     assert snapshots(tmp_path) == {0: 1, 1: 2, 2: 3, 1000: 1}
     (tmp_path / "snapshot/1000").rename(tmp_path / "snapshot/step 1")
     assert count(tmp_path, 4, keep=rs.KeepLast(1)) == [3]
+
+
+def test_in_a_copy_that_followed_the_links_best_still_names_the_runs_snapshot(tmp_path):
+    options = {
+        "each": lambda run, step: (run.log(x=step), run.save(score=step)),
+        "keep": rs.KeepBest(1, "min"),
+    }
+    count(tmp_path / "a", 3, **options)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert count(tmp_path / "fork", 3, parent=tmp_path / "b/best", **options) == [1, 2]
+    assert rows(tmp_path / "fork") == rows(tmp_path / "a")
+    assert "from step 1." in cli("rewind", tmp_path / "b/best")
+    assert count(tmp_path / "b", 3, **options) == [1, 2]

@@ -35,7 +35,7 @@ class LaunchPlan:
     cut: int | None = None  # end at the first dump from this step on
     last: int | None = None  # where the first launch ended
     until: int | None = None  # go no further
-    kill: int | None = None  # stop one step after the first dump from this position on
+    kill: int | None = None  # stop just before the dump that follows the first one from this position on
     skip_dumps: bool = False
     survey: bool = False  # note at each dump which values are not what set-up made them
     pause: float = 0  # seconds to wait in the first step, and at each line that reads a clock

@@ -27,6 +27,13 @@ def test_each_value_that_is_away_at_one_dump_gets_its_kill():
     assert report.notes[0].count("flags[") == 5
 
 
+def test_a_kill_waits_for_the_scripts_own_file_to_get_ahead_of_the_snapshot():
+    read = "os.makedirs(out, exist_ok=True); late = [os.path.exists(out + '/late')]\n"
+    step = "weight += late[0]; late[0] |= state.steps_done == 4 and not open(out + '/late', 'w').close()"
+    report = in_forks(write(read, LOOP, step=step))
+    assert report.verdict == "resume-diverges" and "killed after step 3" in report.summary, str(report)
+
+
 def test_all_tries_each_dump_and_the_last_too():
     report = in_forks(write(LOOP.replace("< 8", "< 12")), kills="all")
     assert (

@@ -103,7 +103,7 @@ class Watch:
         if self._rank == 0:
             self.journal.tell_progress("{word} {step}".format_map(self._place(engine)))
         self._observe(engine, "reached", trees, urgent=self._dumped == at - 1)
-        last = at == self.plan.last or self._is_due(at)
+        last = at == self.plan.last or at - 1 == self._kill
         self._inventory(engine, moment("reaching", at), last or at - 1 == self._start)
         if self.unit == "update":
             self._stop_if_due(engine, at - 1)
@@ -199,7 +199,11 @@ class Watch:
         return self._kill is not None and at > self._kill
 
     def _stop_if_due(self, engine: Engine, at: int) -> None:
-        if self._is_due(at):
+        """A kill comes as late as it can, when the script's own files are furthest ahead of its snapshot.
+
+        That is at the next dump or, if there is none, before the last step.
+        """
+        if self._is_due(at) and at + 1 >= (self.plan.last or 0):
             self._stop(engine, "killed")
         if self._until is not None and at >= self._until:
             self._stop(engine, "cut")

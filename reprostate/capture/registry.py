@@ -125,6 +125,14 @@ class Registry:
         self._setup.end(capture, from_register)
         self._ledger.note(capture, self._setup.baselines)
 
+    def begin_reading(self, loader: object) -> None:
+        """Set-up is over for a loader at its first batch, which a loop takes before its first step."""
+        for name, obj in () if self._setup.is_over else self.objects.items():
+            if obj is loader and not self._setup.is_final(name):
+                with self._streams.preserved():
+                    self._setup.end_for(self._capture(), name)
+                    self._ledger.note(self._capture(), self._setup.baselines)
+
     def digest(self) -> dict[str, str]:
         capture = Capture(ADAPTERS, self.everything, Origins(), self._setup)
         return {name: digest(self._with_plain_changes(capture, name)) for name in self.objects}

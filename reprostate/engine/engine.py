@@ -11,13 +11,21 @@ from .. import live, ranks
 from ..capture import Coverage, LoadPlan, NewConfig, Registry, as_coverage, check_copies, undividable
 from ..errors import MismatchError, UsageError, columns, warn
 from ..layout import Layout
-from ..observers import Dump, Load, observers
+from ..observers import Dump, Load, Observer, observers, subscribed
 from ..replicas import Replicas
 from ..seeds import Seed, as_seed
 from ..snapshot import Contents, PathLike, Reader, Secret, Writer, normalise, open_snapshot
 from .clock import Clock
 from .determinism import Deterministic, make_deterministic, use_one_thread, warn_of_dynamic_shapes
 from .rounding import RoundingWatch, environment, warn_of_changes
+
+
+class _FirstBatches(Observer):
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def before_batch(self, loader: object) -> None:
+        self._registry.begin_reading(loader)
 
 
 class Engine:
@@ -40,6 +48,7 @@ class Engine:
             self._undo = undo.pop_all()
         self.state, self.streams = state, self.clock.streams
         self.registry = Registry(self.streams, pin_reduction)
+        self._undo.enter_context(subscribed(_FirstBatches(self.registry)))
         self.layout, self.replicas = layout, None
         if count := layout.replicas:
             clock = self.clock

@@ -76,15 +76,22 @@ class SetUp:
         """Set-up is over. The objects named keep the baseline that they have."""
         kept = set(from_register)
         for name, entry in self._current(capture):
-            if not entry.is_final and name not in kept:
-                changed = [
-                    it for it in changed_slots(entry.baseline) if not isinstance(it[0].holder, AdaptedHolder)
-                ]
-                entry.prepared = [str(location(name, *it)) for it in changed]
-                entry.baseline, entry.is_from_register = survey(capture, name, entry.skip), False
-                self._labels = None
+            if name not in kept:
+                self.end_for(capture, name)
             entry.is_final = True
         self.is_over = True
+
+    def is_final(self, name: str) -> bool:
+        return self._entries[name].is_final
+
+    def end_for(self, capture: Capture, name: str) -> None:
+        if not (entry := self._entries[name]).is_final:
+            slots = changed_slots(entry.baseline)
+            entry.prepared = [
+                str(location(name, *it)) for it in slots if not isinstance(it[0].holder, AdaptedHolder)
+            ]
+            entry.baseline, entry.is_from_register = survey(capture, name, entry.skip), False
+            entry.is_final, self._labels = True, None
 
     def begin_training(self, capture: Capture, was_over: bool) -> None:
         """What cannot be saved and is there before this process's first step, each start makes anew.

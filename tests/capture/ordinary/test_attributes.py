@@ -417,6 +417,37 @@ def test_set_up_that_a_resume_leaves_out_is_named(tmp_path):
         rs.State().load(tmp_path)
 
 
+class Remembering(torch.utils.data.Dataset):
+    """It keeps each sample that it has made, and counts from its first one."""
+
+    def __init__(self):
+        self.made = {}
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        self.first = getattr(self, "first", torch.tensor(index))
+        return self.made.setdefault(index, torch.rand(())) + self.first
+
+
+def test_the_batch_that_a_loop_takes_before_its_first_step_is_no_part_of_set_up(tmp_path):
+    def start(stop, path):
+        state, seen = rs.State(7), []
+        train = state.register("train", rs.DataLoader(Remembering(), 2, shuffle=True))
+        if rs.is_snapshot(path):
+            state.load(path)
+        for batch in itertools.islice(train.forever(), stop - state.steps_done):
+            with state.step():
+                seen.append(bits(batch))
+        state.dump(path)
+        return seen
+
+    first, rest = (in_child(start, stop, tmp_path / "resumed") for stop in (2, 7))
+    assert first + rest == in_child(start, 7, tmp_path / "straight")
+    assert rest != in_child(start, 5, tmp_path / "afresh")
+
+
 def test_a_dataset_of_a_million_items_is_not_walked(tmp_path):
     class Sample:
         looks = 0

@@ -63,6 +63,7 @@ class Destinations:
         self.holders: dict[Stored, Array] = {}  # the live object that a Stored is read into
         self.views: dict[Stored, Callable[[], Array | None]] = {}  # each gives it anew, inside its base
         self.kept: set[Stored] = set()  # those of live objects that cannot be replaced by a view
+        self.for_loaders: set[Stored] = set()
         self._offers: list[tuple[int, Stored, Array]] = []
         self._devices: dict[Stored, torch.device | Unstacked] = {}
 

@@ -32,7 +32,6 @@ from .ordinary import SetUp, as_patterns
 from .origins import Origins
 from .reduction import pin_reductions, unregistered_wrappers
 from .relocation import Relocation
-from .views import capture_views
 from .walks import Capture, Restore, is_atom, is_kind, type_name, unsupported
 
 
@@ -170,8 +169,7 @@ class Registry:
         changes = {name: found for name, found in changes.items() if found}
         own = {"info": trees[INFO], "streams": streams, "changes": changes, "setup": facts}
         own["settings"] = self._ledger.record()
-        set_up = (it for baseline in self._setup.baselines.values() for it in baseline.objects.values())
-        if views := capture_views(capture, set_up):
+        if views := self._setup.views(capture):
             own["views"] = views
         return Contents(header, {name: trees[name] for name in self.objects}, own)
 

@@ -3,7 +3,7 @@
 A view is stored whole, like any tensor or array. A table beside the trees says where it lay in its base.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -45,14 +45,17 @@ def address_of(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
 
 
-def capture_views(capture: Capture, set_up: Iterable[Any]) -> list[Tree]:
-    """A row for each captured array that lies in another, or in one of these objects of set-up."""
+def capture_views(capture: Capture, set_up: Iterable[Any], moved: Container[int]) -> list[Tree]:
+    """A row for each captured array that lies in another, or in one of these objects of set-up.
+
+    Set-up makes its own views again, except for the parameters that training has `moved` to other memory.
+    """
     captured = {id(it): it for it in capture.arrays}
     others = {id(it): it for it in set_up if type(it) in (torch.Tensor, np.ndarray, np.memmap)}
     spans = [(span, it) for it in (others | captured).values() if (span := span_of(it))]
 
     def is_new(array: Array) -> bool:
-        return not (capture.setup.label(id(array)) or capture.origins.label(array))
+        return id(array) in moved or not (capture.setup.label(id(array)) or capture.origins.label(array))
 
     rows, base, end = {}, None, 0
     for span, array in sorted(spans, key=lambda it: (it[0].start, -it[0].stop, is_new(it[1]))):
@@ -82,6 +85,8 @@ def _rebuilt(
         base: Any = restore.setup.find(*whole.extra)
     else:
         base = destinations.holders.get(whole, destinations.values.get(whole))
+    if view in destinations.for_loaders and (isinstance(whole, Tagged) or whole in destinations.holders):
+        return None  # a loader may clear its live memory before it reads what it is given
     span = span_of(base)
     if span and _is_solid(base, span) and _steps(base) == base_steps:
         with suppress(ValueError, TypeError, RuntimeError):  # it does not fit in

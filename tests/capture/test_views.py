@@ -66,3 +66,39 @@ def test_a_view_is_a_copy_if_its_base_is_not_as_it_was(tmp_path):
         base += 1
         state.load(tmp_path / "snapshot", only=["held"])
     assert (base.tolist(), held["view"].tolist()) == ([1, 1, 1], [0, 0])
+
+
+def test_parameters_that_training_moved_into_a_vector():
+    def script(register):
+        layer, held = register("layer", nn.Linear(3, 2)), register("held", {})
+
+        def step():
+            if not held:
+                held["vector"] = torch.randn(8)
+                nn.utils.vector_to_parameters(held["vector"], layer.parameters())
+            held["vector"] *= 0.5
+            return layer
+
+        return step
+
+    assert_exact(script, forget="held")
+
+
+class Filled:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def state_dict(self):
+        return {"head": self.tensor[:2]}
+
+    def load_state_dict(self, saved):
+        self.tensor.zero_()[:2] = saved["head"]
+
+
+def test_a_loader_is_given_no_view_of_live_memory(tmp_path):
+    with rs.State(7) as state:
+        tensor = state.register("tensor", torch.tensor([1, 2, 0]))
+        state.register("filled", Filled(tensor))
+        state.dump(tmp_path)
+        state.load(tmp_path)
+    assert tensor.tolist() == [1, 2, 0]

@@ -70,3 +70,41 @@ def test_a_dump_that_would_resume_in_a_dropped_epoch_gets_a_warning(tmp_path, la
 def test_a_count_of_epochs_is_an_int(total):
     with pytest.raises(rs.UsageError, match="an int of 0 or more"):
         registered(range(3)).epochs(total)
+
+
+def two_loops(path, counted, dump_at=None, is_guarded=False):
+    """Each epoch has three steps on one loader and two on another. Returns all the run's batches."""
+    with rs.State(1) as state:
+        loaders = {"first": rs.DataLoader(range(3)), "second": rs.DataLoader(range(3, 5))}
+        state.register_all(**loaders)
+        seen = state.register("seen", [])
+        if rs.is_snapshot(path):
+            state.load(path)
+        for epoch in loaders[counted].epochs(2):
+            for loader in loaders.values():
+                for batch in loader if loader.epoch == epoch or not is_guarded else ():
+                    with state.step():
+                        seen.append(int(batch))
+                    if state.steps_done == dump_at:
+                        state.dump(path)
+        return seen
+
+
+@pytest.mark.parametrize("dump_at", [4, 5])
+def test_a_dump_in_a_loop_that_follows_the_counted_one_warns(tmp_path, dump_at):
+    with pytest.warns(rs.InexactResumeWarning, match="would skip the rest") as caught:
+        two_loops(tmp_path, "first", dump_at)
+    assert len(caught) == 1
+
+
+def test_a_resume_that_repeats_an_earlier_loop_warns(tmp_path):
+    two_loops(tmp_path, "second", dump_at=4)
+    with pytest.warns(rs.InexactResumeWarning, match="a second time"):
+        two_loops(tmp_path, "second")
+
+
+@pytest.mark.filterwarnings("error::reprostate.errors.ReprostateWarning")
+@pytest.mark.parametrize("dump_at", range(1, 7))
+def test_two_loops_as_the_warnings_advise(tmp_path, dump_at):
+    for at in (dump_at, None):
+        assert two_loops(tmp_path, "second", at, is_guarded=True) == [0, 1, 2, 3, 4] * 2

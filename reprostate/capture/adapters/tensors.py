@@ -68,7 +68,8 @@ def plan_kept(restore: Restore, saved: Tree, live: Any, place: Location, any_sha
         return False
     if fits(saved, live, any_strides=is_part(live)):
         restore.destinations.offer(saved, live, PARAMETER if isinstance(live, nn.Parameter) else KEPT)
-    restore.destinations.kept.add(saved)
+    if not isinstance(live, nn.Parameter):
+        restore.destinations.kept.add(saved)
     restore.destinations.want(saved, torch.device(getattr(live, "device", "cpu")))
     restore.placements.append(lambda: _keep(live, restore.destinations.value(saved, live)))
     return True
@@ -196,6 +197,8 @@ def _plan(restore: Restore, saved: Stored | Tagged, live: Any, place: Location) 
             restore.destinations.offer(stored, dtensor.empty_like(like, stored.shape, stored.dtype), NEW)
     elif stored.sharded and not restore.resharded and world_size() > 1:
         warn(f"{place} was a DTensor and comes back as a plain, whole tensor. Keep its full_tensor().")
+    if place.for_loader:
+        restore.destinations.for_loaders.add(stored)
     restore.destinations.want(stored, device_for(restore, stored, place))
     grad = restore.plan(saved_grad, None, (place / "grad")._replace(like=like))
 

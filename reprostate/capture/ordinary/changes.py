@@ -15,6 +15,7 @@ from ..location import Location
 from ..reach import is_handle, is_plain, is_plumbing
 from ..walks import SAME_SET_UP, Capture, Restore, Walk, is_atom, is_kind
 from .holders import WHOLE, AdaptedHolder, AttributeHolder, Holder
+from .hooks import is_beside_hook
 from .modules import ModuleHolder
 from .survey import Baseline, Scope, Watched
 
@@ -70,6 +71,7 @@ def capture_changes(
                 else f"{place} is nested too deeply."
             )
             harmless = holder.is_harmless(slot) or _is_harmless(holder.now(slot), watched.scope)
+            harmless = harmless or is_beside_hook(baseline.objects, f"{watched.label}.{slot}")
             unsaved.append(
                 Unsaved((watched.label, slot), place, type(holder.value), None if harmless else reason)
             )

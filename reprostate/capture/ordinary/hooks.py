@@ -1,14 +1,16 @@
 """The script's own hooks. No change among them is saved, but each may be an object that has state."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 import torch
 
 from ...internals import modules, optim
-from ...introspect import is_users_class, is_users_file
+from ...introspect import is_users_class, is_users_file, names_in
 from ...snapshot.tree import Tree
 from ..adapters.tensors import attributes_on
 from ..location import Location
@@ -36,6 +38,22 @@ def by_name(hooks: Iterable[Any]) -> dict[str, Any]:
         counts[name] += 1
         found[f"{HOOKS}.{name}" + (f"#{counts[name]}" if counts[name] > 1 else "")] = hook
     return found
+
+
+def is_beside_hook(objects: Mapping[str, Any], label: str) -> bool:
+    """The path goes through a hook that is a method, to an attribute of its object that it does not name."""
+    found = re.match(rf"(.*{re.escape(HOOKS)}\.[^.]*)\.__self__\.(\w+)", label)
+    if not found:
+        return False
+    method, names = objects[found[1]], set[str]()
+    functions = [method]
+    while functions:  # the hook, and the methods and properties that it names
+        if code := getattr(functions.pop(), "__code__", None):
+            new = set(names_in(code)[1]) - names
+            names |= new
+            members = (getattr_static(type(method.__self__), name, None) for name in new)
+            functions += (it.fget if isinstance(it, property) else it for it in members)
+    return names.isdisjoint({found[2], "getattr", "setattr"})
 
 
 class HookHolder(AttributeHolder):

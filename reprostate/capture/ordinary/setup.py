@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ...errors import caution
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
+from ..views import capture_views, span_of
 from ..walks import SAME_SET_UP, Capture, Restore, type_name, unsupported
 from .changes import Slot, Unsaved, capture_changes, changed_slots, graft_changes, location, plan_changes
 from .holders import AdaptedHolder
@@ -138,6 +139,15 @@ class SetUp:
         entry.told.update(it.slot for it in unsaved if it.reason)
         facts = {"from_register": entry.is_from_register, "prepared": entry.prepared}
         return trees, facts | {"unsaved": sorted(it.slot for it in unsaved)}
+
+    def views(self, capture: Capture) -> list[Tree]:
+        """Call it when all else is captured."""
+        baselines = self.baselines.values()
+        spans = (it for baseline in baselines for it in baseline.spans)
+        moved = {id(parameter) for parameter, span in spans if span_of(parameter) != span}
+        return capture_views(
+            capture, (it for baseline in baselines for it in baseline.objects.values()), moved
+        )
 
     def graft(self, restore: Restore, name: str, changes: dict[str, Tagged], facts: Tree) -> None:
         graft_changes(restore, name, self._entries[name].baseline, changes, set(facts["unsaved"]))

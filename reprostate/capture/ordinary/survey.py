@@ -35,6 +35,7 @@ from ..adapters.optimizers import is_optimizer
 from ..adapters.tensors import attributes_on
 from ..origins import DEEPEST
 from ..reach import NAMESPACES, is_code, is_handle, is_out_of_reach, is_plain, is_plain_class, is_plumbing
+from ..views import Span, span_of
 from ..walks import Capture, is_atom
 from . import holders
 from .holders import Holder
@@ -74,6 +75,7 @@ class Baseline:
     labels: dict[int, str] = field(default_factory=dict)  # by id
     classes: set[type] = field(default_factory=set)
     modules: dict[str, nn.Module] = field(default_factory=dict)  # the outermost ones, by label
+    spans: list[tuple[nn.Parameter, Span | None]] = field(default_factory=list)  # where each one lay
     out_of_reach: list[Watched] = field(default_factory=list)
 
 
@@ -161,6 +163,8 @@ class _Surveyor:
         tensor = node.value
         if self._is_optimizer and id(tensor) in self._capture.parameter_labels:
             return ()  # its module watches it
+        if type(tensor) is nn.Parameter:
+            self.baseline.spans.append((tensor, span_of(tensor)))
         holder = TensorHolder(tensor, partial(self._skips, node))
         self._watch(node, Scope.ATTRIBUTE, holder)
         return named(attributes_on(tensor) | by_name(hooks_of(tensor)), Scope.ATTRIBUTE)

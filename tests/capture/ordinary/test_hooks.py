@@ -86,3 +86,21 @@ def test_attributes_on_tensors_and_functions_come_back():
         return step
 
     assert_exact(script, forget="kept")
+
+
+def test_only_what_a_method_names_is_warned_of(tmp_path):
+    class Trainer:
+        def hook(self, module, inputs, output):
+            return output * self.factor()
+
+        def factor(self):
+            return next(self.factors)
+
+    with rs.State(7) as state:
+        model, trainer = state.register("model", nn.Linear(4, 2)), Trainer()
+        model.register_forward_hook(trainer.hook)
+        with state.step():
+            trainer.factors, trainer.progress = iter([1]), iter([1])
+        with pytest.warns(rs.ReprostateWarning, match="factors has changed") as caught:
+            state.dump(tmp_path)
+    assert len(caught) == 1

@@ -32,8 +32,8 @@ class _Body(Observer):
         if self._is_resuming:
             self._is_resuming = False
             warn(
-                f"The run has resumed in the middle of an epoch of {self._engine.spec.title}, and takes the "
-                f"steps that come before the loop over it a second time. {_ONE_LOOP}"
+                f"{self._engine.spec.title} has resumed in the middle of an epoch, and the script takes the "
+                f"steps that come before its loop a second time. {_ONE_LOOP}"
             )
         elif self._is_past_loop() and self.dumped_at == self._engine.place:
             self._warn_of_the_rest()
@@ -56,7 +56,7 @@ class _Body(Observer):
     def _warn_of_the_rest(self) -> None:
         self._later, self.dumped_at = set(), None
         warn(
-            f"Training goes on after the loop over {self._engine.spec.title}, and was dumped there. A resume "
+            f"{self._engine.spec.title} has ended its epoch, but training goes on and was dumped. A resume "
             f"from that dump would skip the rest, and begin the next epoch. {_ONE_LOOP}"
         )
 

@@ -90,20 +90,22 @@ class AttributeHolder(Holder):
         return capture_slots(capture, None, [(slot, value)], place._replace(path=place.path[:-1]))[0]
 
     def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
-        live = (
-            self.now(slot) if is_kind(saved, "setup") or is_kind(saved, "link") else None
-        )  # should it be gone
+        is_reference = is_kind(saved, "setup") or is_kind(saved, "link")
+        live = self.now(slot) if is_reference else None  # it stands in, should what is referred to be gone
         build: Build = (
             (lambda: ABSENT)
             if is_kind(saved, DELETED.kind)
             else plan_slot(restore, saved, live, None, place._replace(reuse=False))
         )
-        restore.placements.append(lambda: put_attribute(self.value, slot, build()))
+        restore.placements.append(lambda: self.put(slot, build()))
+
+    def put(self, slot: str, value: Any) -> None:
+        put_attribute(self.value, slot, value)
 
     def undo(self, slot: str) -> Undo | None:
         if slot == "__class__":
             return None
-        return partial(put_attribute, self.value, slot, self.before.get(slot, ABSENT))
+        return partial(self.put, slot, self.before.get(slot, ABSENT))
 
 
 class ItemHolder(Holder):

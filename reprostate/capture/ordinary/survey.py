@@ -38,6 +38,7 @@ from ..reach import NAMESPACES, is_code, is_handle, is_out_of_reach, is_plain, i
 from ..views import Span, span_of
 from ..walks import Capture, is_atom
 from . import holders
+from .closures import FunctionHolder, remembered_by
 from .holders import Holder
 from .hooks import HookHolder, TensorHolder, by_name, hooks_of
 from .marks import bits_mark, module_mark, sampled_mark
@@ -155,9 +156,12 @@ class _Surveyor:
         if isinstance(code, partial):
             given = named({"args": code.args, "keywords": code.keywords}, scope)
             return [*self._attributes(node, scope, _nothing), *given]
-        if type(code) is FunctionType and is_users_file(code.__code__.co_filename):
-            return self._attributes(node, scope if scope is Scope.DATA else Scope.ATTRIBUTE, _nothing)
-        return ()
+        if type(code) is not FunctionType or not is_users_file(code.__code__.co_filename):
+            return ()
+        if scope is Scope.DATA:  # the loader watches its closure
+            return self._attributes(node, scope, _nothing)
+        self._watch(node, Scope.ATTRIBUTE, FunctionHolder(code, partial(self._skips, node)))
+        return named(remembered_by(code) | attributes(code), Scope.ATTRIBUTE)
 
     def _tensor(self, node: Node) -> Iterable[Edge]:
         tensor = node.value

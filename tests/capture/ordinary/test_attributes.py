@@ -149,6 +149,47 @@ def test_a_load_takes_back_what_the_process_has_trained_since(change, steps, tmp
     assert list(train(3)) == expected
 
 
+def counting():
+    calls = 0
+
+    def count(x):
+        nonlocal calls
+        calls += 1
+        return calls * x
+
+    return count
+
+
+def smoothing():
+    recent, dice = deque(maxlen=3), random.Random(1)
+    return lambda x: recent.append(x * dice.random()) or sum(recent)
+
+
+def summing():
+    return lambda x, total=torch.zeros(2): total.add_(x)  # noqa: B008
+
+
+@pytest.mark.parametrize("make", [counting, smoothing, summing])
+def test_a_function_keeps_what_it_remembers(make):
+    def script(register):
+        model = register("model", nn.Identity())
+        model.activation = make()
+        return lambda: model.activation(torch.randn(2))
+
+    assert_exact(script, forget="model")
+
+
+def test_a_variable_of_the_script_that_a_function_only_reads_is_left_alone(tmp_path):
+    state, phase = rs.State(7), "set-up"
+    state.register("model", nn.Identity()).phase = lambda: phase
+    with state.step():
+        phase = "training"
+    state.dump(tmp_path)
+    phase = "loading"
+    state.load(tmp_path)
+    assert phase == "loading"
+
+
 def test_a_model_that_grows_is_rebuilt_with_its_optimizer():
     def block():
         return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(random.random() / 2))

@@ -24,6 +24,12 @@ def test_a_lost_best_score_that_overwrites_the_best_weights_fails(keep, name):
     assert report.culprits[0] == "best" and report.causes[0].proven
 
 
+def test_a_best_snapshot_that_is_newer_than_the_one_resumed_from_is_no_fault():
+    script = KEEPS_THE_BEST.replace("-state.steps_done > best", "state.steps_done in (2, 4)")
+    report = in_forks(write(script.replace("KEEP", "state.dump(out + '/best')")), kills="all")
+    assert report.verdict == "identical", str(report)
+
+
 def test_an_average_that_is_only_exported_at_the_end_fails():
     export = "import numpy; numpy.save(out + '/mean.npy', mean.numpy())\n"
     report = in_forks(write("mean = torch.zeros(4)\n", LOOP, export, step="mean.lerp_(weight, 0.5)"))

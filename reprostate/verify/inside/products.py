@@ -34,10 +34,16 @@ class Products:
         self._directory = Path(directory).resolve()
         self._known: dict[tuple[Path, int, int], str | None] = {}  # by file, time and size
         self._resumed_from: set[Path] = set()
+        self._inherited: dict[str, str] = {}
 
     def resumed(self, path: PathLike) -> None:
         """When that snapshot is written again is the script's affair: a clock may decide."""
         self._resumed_from.add(Path(path).resolve())
+        self._inherited = self.marks()
+
+    def own_marks(self) -> dict[str, str]:
+        """What the killed process left may be ahead of the snapshot, until this one has caught up."""
+        return {name: mark for name, mark in self.marks().items() if self._inherited.get(name) != mark}
 
     def marks(self) -> dict[str, str]:
         """What cannot be read, or is not there, is not compared."""

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -114,7 +114,7 @@ class Watch:
         if self._is_due(at := self.position(engine)):
             self._stop(engine, "killed")
         self._inventory(engine, moment("before", at))
-        self._look_at_products(engine)
+        self._look_at_products(engine, self._products.own_marks)
 
     def dumped(self, engine: Engine, trees: Mapping[str, Any] | None) -> None:
         at, plan = self.position(engine), self.plan
@@ -217,14 +217,14 @@ class Watch:
         self._unfollow()
         marks = None
         if why != "killed":
-            self._look_at_products(engine)
+            self._look_at_products(engine, self._products.marks)
             marks = observe(engine, final_trees(engine), "end", self._made)
         self.journal.record("end", why=why, marks=marks, **self._place(engine))
 
-    def _look_at_products(self, engine: Engine) -> None:
+    def _look_at_products(self, engine: Engine, marks: Callable[[], dict[str, str]]) -> None:
         if self._rank == 0:
             engine.wait()
-            self._made = self._products.marks()
+            self._made = marks()
 
     def _place(self, engine: Engine) -> dict[str, Any]:
         at = self.position(engine)

@@ -10,6 +10,7 @@ from torch import nn
 from .. import live, ranks
 from ..capture import Coverage, LoadPlan, NewConfig, Registry, as_coverage, check_copies, undividable
 from ..errors import MismatchError, UsageError, columns, warn
+from ..garbage import collector_paused
 from ..layout import Layout
 from ..observers import Dump, Load, Observer, observers, subscribed
 from ..replicas import Replicas
@@ -155,6 +156,7 @@ class Engine:
     def wait(self) -> None:
         self._writer.wait()
 
+    @collector_paused()
     def load(
         self,
         path: PathLike,

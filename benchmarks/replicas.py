@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import tempfile
+import warnings
 
 import torch
 import torch._dynamo  # the first optimizer imports it; done here, no rank has to
@@ -97,6 +98,7 @@ def compare(rank, size, each, args):
 
 def main(rank, size, folder, args):
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".* outside state.accumulate")  # the peer's all-reduce, rightly
     if size > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     for each in args.batches:

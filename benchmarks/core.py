@@ -89,6 +89,16 @@ def attributes():
     print(f"  of a whole dump of {duration(times['dump'])}")
 
 
+def samples(count):
+    """A dump looks into a dataset's samples if they are few enough."""
+    data = [{"path": f"images/{row}.png", "label": row % 10} for row in range(count)]
+    with rs.State(7) as state, tempfile.TemporaryDirectory() as folder:
+        state.register("train", rs.DataLoader(data, 8))
+        block(state.step)()
+        times = in_turns({"dump": lambda: seconds(lambda: state.dump(folder))}, 9)
+    print(f"A dump of a loader over {count:,} dicts\n  {duration(times['dump'])}")
+
+
 def main():
     with rs.State(7) as state:
         state.register("model", nn.Linear(2, 2))
@@ -98,6 +108,8 @@ def main():
     report_cost("Entering and leaving state.step()", times["step"], 20e-6)
     report_cost("Reseeding for an interval", times["interval"], 1e-3)
     attributes()
+    for count in (100_000, 1_000_000):
+        samples(count)
     with tempfile.TemporaryDirectory() as cache:
         for statement in ("import reprostate", "from reprostate import State", "from reprostate import *"):
             import_cost(statement, cache)

@@ -17,8 +17,3 @@ def shut_down_workers(iterator: Any) -> None:
 def set_workers_dataset(info: Any, dataset: Any) -> None:
     """Choose what `get_worker_info().dataset` gives, which torch has made read-only."""
     object.__setattr__(info, "dataset", dataset)
-
-
-def writes_to(tensor: Any) -> int:
-    """How often torch has written into the tensor or one of its views."""
-    return int(tensor._version)

@@ -55,7 +55,7 @@ def own_class(module: nn.Module) -> type:
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """How often torch has changed it in place."""
+    """How often torch has written into the tensor or one of its views."""
     return tensor._version
 
 

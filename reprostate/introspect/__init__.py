@@ -16,6 +16,7 @@ from .contents import (
 )
 from .fingerprints import SCALARS, fingerprint, is_freed, is_scalar
 from .iterators import place_of
+from .skimming import SkimBudget, skim
 from .walker import Edge, Node, walk
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "SCALARS",
     "Edge",
     "Node",
+    "SkimBudget",
     "adopt",
     "attributes",
     "cells",
@@ -40,6 +42,7 @@ __all__ = [
     "named",
     "names_in",
     "place_of",
+    "skim",
     "slots",
     "walk",
 ]

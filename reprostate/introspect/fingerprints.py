@@ -55,6 +55,8 @@ def _parts(value: Any, stand_in: Callable[[Any], str], above: tuple[int, ...]) -
     elif isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             yield from _parts(value.tolist(), stand_in, (*above, id(value)))
+        elif value.flags.c_contiguous and value.dtype.kind in "biufc" and type(value) is np.ndarray:
+            yield value.data
         else:
             yield value.tobytes()
     elif isinstance(value, Mapping):

@@ -18,14 +18,14 @@ import torch
 
 from ...introspect import attributes, closure
 from ...seeds import get_state, set_state
-from ...snapshot.tree import Tagged, Tree
+from ...snapshot.tree import Stored, Tagged, Tree
 from ..adapters.containers import capture_slots, plan_slot
 from ..adapters.instances import ABSENT, items_of, put_attribute, put_items
 from ..adapters.object_arrays import capture_items
 from ..adapters.tensors import plan_kept
 from ..location import Location
 from ..walks import Build, Capture, Restore, UnsupportedValueError, is_atom, is_kind, unsupported
-from .marks import Mark, bits_mark, place_mark
+from .marks import Mark, bits_mark, form_of, place_mark
 
 WHOLE = ""
 DELETED = Tagged("deleted", None)
@@ -160,6 +160,20 @@ class ObjectsHolder(ItemHolder):
         restore.plan(saved, self.value, place._replace(top=True))
 
 
+class TupleHolder(Holder):
+    """A long tuple, whose items have no holders. A load could not put others in their places."""
+
+    def __init__(self, value: Any, mark: Mark) -> None:
+        super().__init__(value)
+        self._mark, self._marked = mark, mark(value)
+
+    def changed(self) -> Collection[str]:
+        return () if self._mark(self.value) == self._marked else (WHOLE,)
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        raise UnsupportedValueError("A load cannot change the items of so long a tuple. Keep them in a list.")
+
+
 class MemberHolder(Holder):
     """The plain objects in a set. Its order differs between processes, so it cannot give them labels."""
 
@@ -190,7 +204,7 @@ class ArrayHolder(Holder):
 
     def __init__(self, value: Any, mark: Mark, keep: bool) -> None:
         super().__init__(value)
-        self._mark, self._marked, self._shape, self._copy = mark, mark(value), value.shape, None
+        self._mark, self._marked, self._form, self._copy = mark, mark(value), form_of(value), None
         with suppress(Exception):  # not every kind of tensor can be compared or copied
             if keep:
                 self._copy = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
@@ -199,24 +213,29 @@ class ArrayHolder(Holder):
 
     def changed(self) -> Collection[str]:
         trains = isinstance(self.value, torch.Tensor) and self.value.is_leaf and self.value.requires_grad
-        return (WHOLE,) if trains or self._mark(self.value) != self._marked else ()
+        return (WHOLE,) if trains or self._has_another_form or self._mark(self.value) != self._marked else ()
 
     def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
-        if isinstance(self.value, np.ndarray) and self.value.shape != self._shape:
-            raise unsupported(place, "an array that was resized in place")
+        if isinstance(self.value, np.ndarray) and self._has_another_form:
+            raise unsupported(place, "an array that was resized or retyped in place")
         return super().capture(capture, slot, place)
 
     def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
-        if getattr(saved, "shape", self.value.shape) != self.value.shape:  # `resize_`, or new `data`
-            plan_kept(restore, saved, self.value, place, any_shape=True)
+        live = self.value  # which `resize_` or new `data` may have changed in the stored run
+        if isinstance(saved, Stored) and (saved.shape, saved.dtype) != (live.shape, live.dtype):
+            plan_kept(restore, saved, live, place, any_shape=True)
         else:
             super().plan(restore, slot, saved, place)
 
     def undo(self, slot: str) -> Undo | None:
-        if self._copy is None or self.value.shape != self._shape:
+        if self._copy is None or self._has_another_form:
             return None
         target = self.value if isinstance(self.value, np.ndarray) else self.value.detach()
         return partial(target.__setitem__, ..., self._copy)
+
+    @property
+    def _has_another_form(self) -> bool:
+        return form_of(self.value) != self._form
 
 
 class GeneratorHolder(Holder):

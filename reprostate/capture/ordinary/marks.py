@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...internals import dtensor, modules
-from ...introspect import attributes, fingerprint, place_of
+from ...introspect import attributes, fingerprint, place_of, skim
 from ...seeds import GENERATORS, get_state
 from ..reach import is_plain
 
@@ -36,6 +36,12 @@ def bits_mark(value: Any) -> object:
     return None
 
 
+def form_of(array: Any) -> object:
+    """What may change in place beside the bits. A tensor's strides decide how results are rounded."""
+    has_strides = getattr(array, "layout", None) is torch.strided
+    return array.shape, array.dtype, array.stride() if has_strides else None
+
+
 def sampled_mark(value: Any) -> object:
     """Covers a few elements of what is too large to read at each dump, and torch's count of writes."""
     with suppress(Exception):
@@ -44,6 +50,11 @@ def sampled_mark(value: Any) -> object:
         some = [value[index] for index in range(0, len(value), len(value) // _SAMPLES + 1)]
         return bits_mark(some), modules.writes_to(value) if isinstance(value, torch.Tensor) else None
     return None
+
+
+def skimmed_mark(items: Any) -> object:
+    """Covers all of a dataset's samples, and a few of them more closely."""
+    return skim(items), sampled_mark(items)
 
 
 def module_mark(module: nn.Module) -> object:

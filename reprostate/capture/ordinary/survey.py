@@ -20,6 +20,7 @@ from ...introspect import (
     CONTAINERS,
     Edge,
     Node,
+    SkimBudget,
     attributes,
     is_freed,
     is_users_class,
@@ -41,13 +42,14 @@ from . import holders
 from .closures import FunctionHolder, remembered_by
 from .holders import Holder
 from .hooks import HookHolder, TensorHolder, by_name, hooks_of
-from .marks import bits_mark, module_mark, sampled_mark
+from .marks import Mark, bits_mark, module_mark, sampled_mark, skimmed_mark
 from .modules import ModuleHolder, has_tensors
 from .skipping import is_skipped
 
 _LONG = 1024  # items; those of a longer container are marked together, and get no holders
 _SMALL = 1 << 20  # bytes that are copied, or stored, without a second thought
-_COPIES = 64 << 20  # bytes of such copies for one registered object, and of a dataset that are hashed
+_COPIES = 64 << 20  # bytes of such copies for one registered object
+_HASHES = 256 << 20  # bytes of a dataset's arrays that are read at each dump
 _HOLDERS = 20_000  # in a dataset, and for the plain objects in one long container
 
 
@@ -90,7 +92,7 @@ class _Surveyor:
     def __init__(self, capture: Capture, root: object, skip: tuple[str, ...]) -> None:
         self.baseline, self._capture, self._skip = Baseline(), capture, skip
         self._is_optimizer = is_optimizer(root)
-        self._copies = self._hashes = _COPIES
+        self._copies, self._hashes, self._skims = _COPIES, _HASHES, SkimBudget()
         self._speaks_for: Callable[[Any, str], bool] = (
             speaks_for(root) if isinstance(root, DataLoader) else _nothing
         )
@@ -182,12 +184,14 @@ class _Surveyor:
         if scope is Scope.SAVED:  # which has only to find the plain objects in it
             is_bulk = is_bulk and not any(map(_may_hold_changes, set(map(type, values))))
         elif not isinstance(node.value, tuple | frozenset):
-            mark = None if not is_bulk else sampled_mark if scope is Scope.DATA else bits_mark
+            mark = self._items_mark(held, scope) if is_bulk else None
             skipped = partial(self._skips, node) if self._skip and isinstance(held, dict) else None
             holder = holders.ObjectsHolder if isinstance(node.value, np.ndarray) else holders.ItemHolder
             self._watch(node, scope, holder(node.value, mark, skipped))
             if is_bulk:
                 self.baseline.classes.update(map(type, values) if scope is not Scope.DATA else ())
+        elif is_bulk and isinstance(node.value, tuple) and not ATOMS.issuperset(map(type, held)):
+            self._watch(node, scope, holders.TupleHolder(node.value, self._items_mark(held, scope)))
         if is_bulk or isinstance(held, bytearray):
             return ()
         if isinstance(held, list):
@@ -199,6 +203,11 @@ class _Surveyor:
             members = Watched(holders.MemberHolder(keys), f"{node.path}{{}}", _keys(node), scope)
             self.baseline.watched.append(members)
         return ()
+
+    def _items_mark(self, held: Any, scope: Scope) -> Mark:
+        if scope is not Scope.DATA:
+            return bits_mark
+        return skimmed_mark if isinstance(held, list | dict) and self._skims.reserve(held) else sampled_mark
 
     def _data(self, node: Node, scope: Scope) -> None:
         value = node.value

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
-from ...internals.data import writes_to
-from ...introspect import fingerprint, is_scalar
+from ...internals.modules import writes_to
+from ...introspect import fingerprint, is_scalar, skim
 
 WHOLE = ""  # the one slot of a container or an array
 ABSENT: Any = object()
 QUICK = 1 << 16  # bytes that are compared in a few microseconds
 _SAMPLES = 32
+_SLOWER = 32  # a byte of a skim, than one that is compared
 
 Undo = Callable[[], object]
 
@@ -105,6 +105,16 @@ class ItemsNote(Note):
             (self._container.update if self._base is set else self._container.extend)(items)
 
 
+class SamplesNote(Note):
+    """The insides of a container's items, which are too many to have notes of their own."""
+
+    def __init__(self, container: Any, cost: int) -> None:
+        self._container, self._before, self.hidden = container, skim(container), _SLOWER * cost
+
+    def changed(self, thorough: bool) -> list[str]:
+        return [WHOLE] if thorough and skim(self._container) != self._before else []
+
+
 class ArrayNote(Note):
     """With `keep` it is copied, and with `whole` a thorough comparison reads all of it."""
 
@@ -112,11 +122,11 @@ class ArrayNote(Note):
         self._array, self._copy = array, array.copy() if keep else None
         self._some = self._samples()
         self.hidden = array.nbytes if whole and array.nbytes > QUICK else 0
-        self._hash = self._hashed() if self.hidden else None
+        self._hash = fingerprint(array) if self.hidden else None
 
     def changed(self, thorough: bool) -> list[str]:
         same = self._samples() == self._some and not (
-            thorough and self.hidden and self._hashed() != self._hash
+            thorough and self.hidden and fingerprint(self._array) != self._hash
         )
         return [] if same else [WHOLE]
 
@@ -130,11 +140,6 @@ class ArrayNote(Note):
     def _samples(self) -> bytes:
         array = self._array
         return (array if array.nbytes <= QUICK else array.flat[:: array.size // _SAMPLES + 1]).tobytes()
-
-    def _hashed(self) -> int:
-        array = self._array
-        is_flat = array.flags.c_contiguous and array.dtype.kind in "biufc"
-        return xxh3_64_intdigest(array.data if is_flat else array.tobytes())
 
 
 class TensorNote(Note):

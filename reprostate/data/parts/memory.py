@@ -1,6 +1,6 @@
 """All that a map-style dataset or a function can remember, as it is at one moment.
 
-The walk has fixed bounds, and never enters a long container, so its cost does not grow with the data.
+The walk has fixed bounds, and at most skims a long container, so its cost does not grow with the data.
 """
 
 import ctypes
@@ -22,6 +22,7 @@ from ...introspect import (
     CONTAINERS,
     Edge,
     Node,
+    SkimBudget,
     attributes,
     cells,
     closure,
@@ -34,7 +35,7 @@ from ...introspect import (
 from ...live import engine
 from ...seeds import GENERATORS
 from ..randomness.places import is_state, places
-from .holders import ABSENT, WHOLE, ArrayNote, ItemsNote, Note, SlotsNote, TensorNote
+from .holders import ABSENT, WHOLE, ArrayNote, ItemsNote, Note, SamplesNote, SlotsNote, TensorNote
 from .states import weight
 
 _NOTES = 2048
@@ -76,6 +77,7 @@ class Memory:
         self._copies, self._largest = (_HASHED, _HASHED) if copying else (_COPIED, _SMALL)
         self._hashes = _HASHED * thorough
         self._items = _ITEMS_OF_LISTS if thorough else _ITEMS
+        self._skims = SkimBudget() if thorough and not copying else None
         self._names: set[str] = set()  # that the user's code mentions
         self._clocks: list[Node] = []
         deque(walk(roots, self._enter), maxlen=0)
@@ -134,6 +136,8 @@ class Memory:
                 keep = len(value) <= min(self._items, self._items if issubclass(kind, list) else _ITEMS)
                 self._items -= keep * len(value) * (len(value) > _LIGHT)
                 yield ItemsNote(value, keep)
+            if self._skims and issubclass(kind, CONTAINERS) and (cost := self._skims.reserve(value)):
+                yield SamplesNote(value, cost)
             if kind not in CONTAINERS:
                 yield SlotsNote(partial(attributes, value), partial(_put_attribute, object, value))
 

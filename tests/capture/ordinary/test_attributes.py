@@ -408,6 +408,23 @@ def test_activations_of_the_last_pass_give_no_warning(tmp_path):
     assert not trained_and_dumped(tmp_path, keep)
 
 
+@pytest.mark.parametrize("change", [torch.t, torch.Tensor.double, lambda it: it.view(torch.int32)])
+def test_new_strides_or_another_dtype_come_back_though_the_values_are_the_same(change):
+    def script(register):
+        layer = Layer()
+        layer.table = torch.zeros(2, 2)
+        register("layer", layer)
+
+        def step():
+            if rs.State().steps_done == 0:
+                layer.table.data = change(layer.table)
+            return layer.table, layer.table.stride()
+
+        return step
+
+    assert_exact(script, "layer", stops=(2, 3))
+
+
 def test_a_tensor_whose_memory_was_given_back_is_not_read(tmp_path):
     def dumps():
         layer = Layer()

@@ -43,6 +43,7 @@ class LoadPlan:
             for name in self.names
             if name in facts and name in restore.objects
         }
+        setup.before_load(restore, changes)
         with restore.trial:
             for name, found in changes.items():
                 setup.graft(restore, name, found, facts[name])

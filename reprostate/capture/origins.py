@@ -9,6 +9,7 @@ Nothing large is kept alive. Lists and dicts take no weak reference, so they are
 and only in their own slot: if the id is used again, its first owner is gone and cannot be harmed.
 
 The parts of a long sequence are known by their numbers in it, and not by their slots: see `packing`.
+So are the rows of a long container that is an ordinary attribute: see `ordinary.rows`.
 """
 
 import weakref
@@ -91,6 +92,16 @@ class RunOrigin:
         return number if (ref() is value if ref else not type(value).__weakrefoffset__) else None
 
 
+class Rows:
+    """The rows of one long container of set-up. Unlike a `RunOrigin` it keeps them alive."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self.members, self.numbers = members, dict(zip(map(id, members), count()))
+
+    def number(self, value: object) -> int | None:
+        return self.numbers.get(id(value))
+
+
 def _kind_of(value: object) -> str | None:
     """The adapter that a value most likely gets."""
     if type(value) in ATOMS or isinstance(value, np.generic):
@@ -122,6 +133,7 @@ class Origins:
     def __init__(self, streams: Streams | None = None, numbers: bool = True) -> None:
         self._streams, self._numbers = streams, numbers
         self._runs: dict[str, RunOrigin] = {}  # by the sequence's label
+        self.rows: dict[str, Rows] = {}  # by label; set anew for each dump and each load
         self._roots: dict[str, object] = {}
         self._held: dict[int, dict[object, Origin]] = {}
         self._by_id: dict[int, Origin] = {}
@@ -169,7 +181,15 @@ class Origins:
         for name, run in self._runs.items():
             if (number := run.number(value)) is not None and run.refs[number]:
                 return f"{name}#{number}"
+        for name, rows in self.rows.items():
+            if (number := rows.number(value)) is not None:
+                return f"{name}#{number}"
         return None
+
+    def row(self, label: Label | None) -> object:
+        """The one of `rows` that has this label, or None."""
+        name, _, number = label.rpartition("#") if self.rows and isinstance(label, str) else ("", "", "")
+        return self.rows[name].members[int(number)] if name in self.rows else None
 
     def find(self, label: Label | None) -> object:
         """The object with this label, or None if it is gone."""
@@ -190,7 +210,7 @@ class Origins:
         rest = {
             key for key in numbers.keys() & self._by_id.keys() if self._by_id[key].is_(members[numbers[key]])
         }
-        for name, run in self._runs.items():
+        for name, run in (self._runs | self.rows).items():
             now = sorted(map(numbers.__getitem__, numbers.keys() & run.numbers.keys()))
             pairs = {number: then for number in now if (then := run.number(members[number])) is not None}
             if found:
@@ -201,6 +221,8 @@ class Origins:
 
     def members(self, label: str, numbers: list[int], live: object) -> list[Any]:
         """Those of a long sequence, or None for one that is gone. Lists and dicts are sought in `live`."""
+        if label in self.rows:
+            return [self.rows[label].members[number] for number in numbers]
         run = self._runs.get(label) or RunOrigin([])
         refs = (run.refs[number] if number < len(run.refs) else None for number in numbers)
         here = (

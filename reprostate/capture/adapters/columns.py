@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...introspect import attributes
 from ...snapshot import Unpacker, sequence_of
 from ...snapshot.tree import COLUMNS, Stored, Tagged, Tree, Unstacked
-from ..destinations import ARRAYS, fits
+from ..destinations import fits
 from ..location import Location
 from ..origins import Origin
 from ..packing import IrregularError, Packed, has_slots, is_worth_packing
@@ -28,7 +27,7 @@ from ..views import Span, address_of, span_of
 from ..walks import Build, Capture, Restore, is_atom, is_kind
 from . import containers
 from .classes import class_name, find_class, undefined
-from .containers import capture_slots, plan_slots, plan_whole
+from .containers import capture_slots, plan_slots, plan_whole, refilled
 from .instances import may_build
 from .records import find_named_tuple, find_record, is_frozen
 from .tensors import device_for
@@ -155,7 +154,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
     makers = [_maker(restore, place, *it) for it in columns["classes"]]
 
     originals: dict[int, Any] = {}  # the members that set-up made, by their numbers now
-    if extra["origin"] and place.reuse:
+    if extra["origin"] and (place.reuse or extra["origin"][0] in restore.origins.rows):
         label, pairs = extra["origin"]
         then, now = np.frombuffer(pairs, "<i4").reshape(2, -1).tolist()
         found = zip(now, restore.origins.members(label, then, live), strict=True)
@@ -171,7 +170,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
 
         def settle(numbers: range) -> None:
             for number in filter(originals.__contains__, numbers) if originals else ():
-                members[number] = _refilled(originals[number], members[number])
+                members[number] = refilled(originals[number], members[number])
             for number in filter(others.__contains__, numbers) if others else ():
                 members[number] = others[number]
 
@@ -196,19 +195,6 @@ def _plan_stack(
     target = Unstacked(items, strides, device_for(restore, block, place))
     restore.destinations.want(block, target)
     return target
-
-
-def _refilled(original: Any, new: Any) -> Any:
-    if type(original) is not type(new) or isinstance(new, ARRAYS):
-        return new
-    if isinstance(new, list | dict):
-        original.clear()
-        (original.update if isinstance(new, dict) else original.extend)(new)
-    else:
-        getattr(original, "__dict__", {}).clear()
-        for name, value in attributes(new).items():
-            object.__setattr__(original, name, value)
-    return original
 
 
 def _maker(restore: Restore, place: Location, kind: str, name: Any, fields: Any) -> Any:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from ...internals import modules
+from ...introspect import attributes
 from ...seeds import GENERATORS
 from ...snapshot.tree import ATOMS, CONTAINERS, FACTORIES, Tagged, Tree
+from ..destinations import ARRAYS
 from ..location import Location
 from ..origins import Origin
 from ..walks import Adapter, Build, Capture, Restore, is_atom, is_kind, type_name, unsupported
@@ -50,6 +52,8 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
         saved, label = saved.value, saved.extra
     if isinstance(label, tuple):
         label = restore.relocation.stream(*label)
+    if (row := origins.row(label)) is not None:
+        return _plan_row(restore, saved, row, place)
     if (found := origins.find(label)) is not None:
         return restore.plan(saved, found, place)
     if origin and origin.is_(live):
@@ -59,6 +63,28 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
     if foreign and _must_be_filled(restore, saved, live) and origins.is_elsewhere(live):
         live = deepcopy(live)
     return restore.plan(saved, live, place._replace(reuse=False) if foreign else place)
+
+
+def _plan_row(restore: Restore, saved: Tree, row: object, place: Location) -> Build:
+    """The row stays the object that it is, and all that it holds is made anew."""
+    if isinstance(row, ARRAYS):
+        return restore.plan(saved, row, place._replace(reuse=True))
+    new = restore.plan(saved, None, place._replace(reuse=False))
+    restore.placements.append(lambda: refilled(row, new()))
+    return lambda: row
+
+
+def refilled(original: Any, new: Any) -> Any:
+    """`original` with the items or attributes of `new`, or else `new`."""
+    if original is new or type(original) is not type(new) or isinstance(new, ARRAYS):
+        return new
+    if type(new) in CONTAINERS:
+        _refill(original, new, new)
+    else:
+        getattr(original, "__dict__", {}).clear()
+        for name, value in attributes(new).items():
+            object.__setattr__(original, name, value)
+    return original
 
 
 def _must_be_filled(restore: Restore, saved: Tree, live: object) -> bool:

@@ -137,6 +137,12 @@ class ItemHolder(Holder):
     def undo(self, slot: str) -> Undo | None:
         return None if self._is_changed_inside() else partial(self._put, self._before)
 
+    @property
+    def first_values(self) -> Collection[Any]:
+        """Those that set-up left in it."""
+        values: Collection[Any] = self._before.values() if isinstance(self._before, dict) else self._before
+        return values
+
     def _is_changed_inside(self) -> bool:
         return bool(self._mark and self._mark(self._before) != self._marked)
 

@@ -44,6 +44,7 @@ from .holders import Holder
 from .hooks import HookHolder, TensorHolder, by_name, hooks_of
 from .marks import Mark, bits_mark, module_mark, sampled_mark, skimmed_mark
 from .modules import ModuleHolder, has_tensors
+from .rows import LongContainer
 from .skipping import is_skipped
 
 _LONG = 1024  # items; those of a longer container are marked together, and get no holders
@@ -79,6 +80,7 @@ class Baseline:
     classes: set[type] = field(default_factory=set)
     modules: dict[str, nn.Module] = field(default_factory=dict)  # the outermost ones, by label
     spans: list[tuple[nn.Parameter, Span | None]] = field(default_factory=list)  # where each one lay
+    long: dict[str, LongContainer] = field(default_factory=dict)  # by label
     out_of_reach: list[Watched] = field(default_factory=list)
 
 
@@ -187,7 +189,9 @@ class _Surveyor:
             mark = self._items_mark(held, scope) if is_bulk else None
             skipped = partial(self._skips, node) if self._skip and isinstance(held, dict) else None
             holder = holders.ObjectsHolder if isinstance(node.value, np.ndarray) else holders.ItemHolder
-            self._watch(node, scope, holder(node.value, mark, skipped))
+            self._watch(node, scope, noted := holder(node.value, mark, skipped))
+            if len(held) > _LONG and mark not in (None, sampled_mark) and isinstance(held, list | dict):
+                self.baseline.long[node.path] = LongContainer(noted)
             if is_bulk:
                 self.baseline.classes.update(map(type, values) if scope is not Scope.DATA else ())
         elif is_bulk and isinstance(node.value, tuple) and not ATOMS.issuperset(map(type, held)):

@@ -22,6 +22,10 @@ class Example:
     label: int = 0
 
 
+class Record:
+    label = 0
+
+
 def bump(holder, key):
     holder[key] += 1
 
@@ -33,6 +37,7 @@ KINDS = {
     "list in a tuple": (lambda: ("a", [0]), lambda it: it[1][0], lambda it: bump(it[1], 0)),
     "array": (lambda: np.zeros(2), itemgetter(1), lambda it: bump(it, 1)),
     "tensor": (lambda: {"y": torch.zeros(())}, itemgetter("y"), lambda it: it["y"].add_(1)),
+    "object": (Record, lambda it: it.label, lambda it: setattr(it, "label", it.label + 1)),
     "dataclass": (Example, lambda it: it.label, lambda it: bump(vars(it), "label")),
 }
 
@@ -69,7 +74,7 @@ def relabelling(samples, label_of, change, row=ROW, **options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_changed_sample_of_thousands_is_saved(kind):
     make, label_of, change = KINDS[kind]
-    assert_exact(relabelling(lambda: [make() for _ in range(3000)], label_of, change), "train")
+    assert_exact(relabelling(lambda: [make() for _ in range(3000)], label_of, change), "train", (2, 4))
 
 
 def test_the_samples_may_be_in_a_dict():
@@ -139,3 +144,16 @@ def test_a_change_inside_a_long_tuple_gets_a_warning(tmp_path, in_dataset):
     change(samples[ROW])
     with pytest.warns(rs.ReprostateWarning, match="samples has changed.*Keep them in a list"):
         state.dump(tmp_path)
+
+
+@pytest.mark.parametrize("holder", [list, lambda rows: dict(enumerate(rows))], ids=["list", "dict"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_script_changes_a_sample_through_a_list_of_its_own(kind, holder):
+    make, label_of, change = KINDS[kind]
+
+    def script(register):
+        samples = [make() for _ in range(1200)]
+        batches = register("train", rs.DataLoader(Data(holder(samples[:1100]), label_of), 2)).forever()
+        return lambda: (next(batches), change(samples[ROW]), float(label_of(samples[ROW])))
+
+    assert_exact(script, "train", stops=(1, 2, 3))

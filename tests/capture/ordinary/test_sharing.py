@@ -93,3 +93,66 @@ def test_attributes_on_a_loader_and_on_a_buffer():
         return step
 
     assert_exact(script, forget="norm")
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_row_of_a_long_attribute_is_held_by_the_script_and_by_another_object(kind, is_packed):
+    def script(register):
+        rows = [kind([0]) for _ in range(1100)]
+        table = list(rows) if is_packed else dict(enumerate(rows))
+        owner, chosen = register("owner", Thing(table=table)), register("chosen", {})
+
+        def step():
+            owner.current = chosen.setdefault("row", table[7])
+            owner.current[0] += 1
+            rows[9][0] += 2
+            return table[7], table[9], rows[7], owner.current is rows[7]
+
+        return step
+
+    assert_exact(script, forget="owner", stops=(1, 2, 3))
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_load_writes_into_no_constant_that_such_a_row_held_or_that_training_replaced(is_packed):
+    def script(register):
+        inner, outer = np.zeros(1), {"h": None}
+        rows = [outer, *({"h": inner} for _ in range(1100))]
+        table = register("owner", Thing(table=rows if is_packed else dict(enumerate(rows)))).table
+
+        def step():
+            table[0] = {"h": table[1]["h"]}
+            table[1]["h"] = table[1]["h"] + 1
+            return table[0], table[1], table[2], inner, outer
+
+        return step
+
+    assert_exact(script, forget="owner", stops=(1, 2, 3))
+
+
+def test_a_load_of_another_object_leaves_such_rows_alone(tmp_path):
+    state = rs.State(1)
+    table = state.register("owner", Thing(table=[[0] for _ in range(1100)])).table
+    chosen = state.register("chosen", [])
+    with state.step():
+        chosen.append(table[7])
+        table[7][0] = 1
+    state.dump(tmp_path)
+    chosen.pop()[0] = 2
+    state.load(tmp_path, only=["chosen"])
+    assert table[7] == [2] and chosen == [[1]]
+
+
+def test_a_load_does_not_write_through_rows_that_are_views(tmp_path):
+    data = np.arange(2000.0).reshape(-1, 1)
+    for first in (0, 500):  # the second set-up has picked other rows
+        with rs.State(1) as state:
+            memory = state.register("owner", Thing(memory=list(data[first : first + 1100]))).memory
+            if first:
+                state.load(tmp_path)
+            else:
+                with state.step():
+                    memory.pop()
+                state.dump(tmp_path)
+    assert np.array_equal(memory, data[:1099]) and data.ravel().tolist() == list(range(2000))

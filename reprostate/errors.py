@@ -40,7 +40,7 @@ class UsageError(ReprostateError):
 
 
 class ReprostateWarning(UserWarning):
-    """The base of every warning of ours. One of this very class may be harmless."""
+    """The base of our warnings about what is saved and resumed. One of this very class may be harmless."""
 
 
 class InexactResumeWarning(ReprostateWarning):

@@ -134,6 +134,7 @@ class Origins:
         self._streams, self._numbers = streams, numbers
         self._runs: dict[str, RunOrigin] = {}  # by the sequence's label
         self.rows: dict[str, Rows] = {}  # by label; set anew for each dump and each load
+        self.untouched: set[str] = set()  # those of the labels whose rows the load has no need to fill
         self._roots: dict[str, object] = {}
         self._held: dict[int, dict[object, Origin]] = {}
         self._by_id: dict[int, Origin] = {}
@@ -186,10 +187,10 @@ class Origins:
                 return f"{name}#{number}"
         return None
 
-    def row(self, label: Label | None) -> object:
-        """The one of `rows` that has this label, or None."""
+    def row(self, label: Label | None) -> tuple[object, bool] | None:
+        """The one of `rows` that has this label, and whether it is untouched."""
         name, _, number = label.rpartition("#") if self.rows and isinstance(label, str) else ("", "", "")
-        return self.rows[name].members[int(number)] if name in self.rows else None
+        return (self.rows[name].members[int(number)], name in self.untouched) if name in self.rows else None
 
     def find(self, label: Label | None) -> object:
         """The object with this label, or None if it is gone."""

@@ -84,7 +84,7 @@ class Packed:
         if kind in ("record", "plain") and not issubclass(cls, (dict, list, set, deque, tuple)):
             read: Any = attributes if has_slots(cls) else vars
             return self._containers(values, lambda new: self._dicts((kind, cls), list(map(read, new)), depth))
-        if kind == "namedtuple":
+        if kind == "namedtuple" and not (cls.__dictoffset__ and any(map(vars, values))):
             self.classes.append((kind, cls, len(cls._fields)))
             return "namedtuple", len(self.classes) - 1, self._sequences("tuple", values, depth)
         if kind == "tensor" and cls is np.ndarray:

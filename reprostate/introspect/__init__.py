@@ -16,7 +16,7 @@ from .contents import (
 )
 from .fingerprints import SCALARS, fingerprint, is_freed, is_scalar
 from .iterators import place_of
-from .skimming import SkimBudget, skim
+from .skimming import SkimBudget, is_foreign_array, skim, skim_foreign
 from .walker import Edge, Node, walk
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "defaults",
     "fingerprint",
     "instance_dict",
+    "is_foreign_array",
     "is_freed",
     "is_ours",
     "is_scalar",
@@ -43,6 +44,7 @@ __all__ = [
     "names_in",
     "place_of",
     "skim",
+    "skim_foreign",
     "slots",
     "walk",
 ]

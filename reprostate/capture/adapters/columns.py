@@ -90,6 +90,10 @@ def _packed(capture: Capture, value: Any, place: Location) -> Packed | None:
 
 def finish_columns(capture: Capture) -> None:
     """Capture in the usual way each member that something outside its columns holds too."""
+    for opened, bases in zip(
+        list(capture.columns), _bases([it.packed for it in capture.columns]), strict=True
+    ):
+        _capture_instead(capture, opened, bases)
     found = True
     while found and capture.columns:  # such a member may lead to more
         several = capture.columns if len(capture.columns) > 1 else ()
@@ -98,6 +102,24 @@ def finish_columns(capture: Capture) -> None:
         found, spans = False, sorted(filter(None, map(span_of, capture.arrays)))
         for opened in list(capture.columns):
             found |= _capture_instead(capture, opened, _shared(capture, opened.packed, twice, spans))
+
+
+def _bases(all_packed: list[Packed]) -> list[list[int]]:
+    """For each, the numbers of the arrays within which a member of another form lies."""
+    tables = []
+    forms: dict[object, int] = {}
+    for index, packed in enumerate(all_packed):
+        for form, numbers in packed.numbers.items():
+            if form and (span := span_of(first := packed.members[next(iter(numbers.values()))])):
+                shifts = np.fromiter(numbers, np.int64, len(numbers)) - address_of(first)
+                whose = index, forms.setdefault(form, len(forms)), np.fromiter(numbers.values(), np.int64)
+                tables.append(np.stack(np.broadcast_arrays(span.start + shifts, span.stop + shifts, *whose)))
+    if len(forms) < 2:
+        return [[] for _ in all_packed]
+    table = np.concatenate(tables, axis=1)
+    _, stops, owners, kinds, members = table[:, np.lexsort((-table[1], table[0]))]
+    holds_next = np.flatnonzero((stops[1:] <= stops[:-1]) & (kinds[1:] != kinds[:-1]))
+    return [members[holds_next[owners[holds_next] == index]].tolist() for index in range(len(all_packed))]
 
 
 def _keys(packed: Packed) -> Iterable[int]:
@@ -159,6 +181,9 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
         then, now = np.frombuffer(pairs, "<i4").reshape(2, -1).tolist()
         found = zip(now, restore.origins.members(label, then, live), strict=True)
         originals = {number: it for number, it in found if it is not None and number not in extra["instead"]}
+    untouched: dict[int, Any] = {}
+    if originals and extra["origin"][0] in restore.origins.untouched:
+        untouched, originals = originals, {}
     targets = [_plan_stack(restore, originals, place, *it) for it in columns["stacks"]]
 
     @cache
@@ -166,7 +191,7 @@ def _plan_rows(restore: Restore, saved: Tagged, live: Any, place: Location) -> B
         members: list[Any] = [None] * columns["members"]
         for (first, *_), target in zip(columns["stacks"], targets, strict=True):
             members[first : first + len(target.items)] = target.items
-        others = dict(zip(extra["instead"], instead(), strict=True))
+        others = dict(zip(extra["instead"], instead(), strict=True)) | untouched
 
         def settle(numbers: range) -> None:
             for number in filter(originals.__contains__, numbers) if originals else ():

@@ -52,8 +52,8 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
         saved, label = saved.value, saved.extra
     if isinstance(label, tuple):
         label = restore.relocation.stream(*label)
-    if (row := origins.row(label)) is not None:
-        return _plan_row(restore, saved, row, place)
+    if row := origins.row(label):
+        return _plan_row(restore, saved, place, *row)
     if (found := origins.find(label)) is not None:
         return restore.plan(saved, found, place)
     if origin and origin.is_(live):
@@ -65,8 +65,10 @@ def plan_slot(restore: Restore, saved: Tree, live: object, origin: Origin | None
     return restore.plan(saved, live, place._replace(reuse=False) if foreign else place)
 
 
-def _plan_row(restore: Restore, saved: Tree, row: object, place: Location) -> Build:
+def _plan_row(restore: Restore, saved: Tree, place: Location, row: object, is_untouched: bool) -> Build:
     """The row stays the object that it is, and all that it holds is made anew."""
+    if is_untouched:
+        return lambda: row
     if isinstance(row, ARRAYS):
         return restore.plan(saved, row, place._replace(reuse=True))
     new = restore.plan(saved, None, place._replace(reuse=False))

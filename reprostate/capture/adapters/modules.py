@@ -23,7 +23,7 @@ from ..names import plain_name
 from ..walks import Adapter, Build, Capture, Restore, unsupported
 from . import parallel
 from .containers import is_view
-from .tensors import annotated, capture_data, describe, plan_attributes_on, plan_gradient, plan_kept
+from .tensors import annotated_tensor, capture_data, describe, plan_attributes_on, plan_gradient, plan_kept
 
 
 class _Parts:
@@ -106,7 +106,9 @@ def capture_module(capture: Capture, root: nn.Module, place: Location) -> Tagged
         "parallel": parallel.capture_wrappers(capture, parts.modules, place),
     }
     buffers = ((name, it) for name, it in parts.buffers.items() if it is not None)
-    if found := {name: tree for name, it in buffers if (tree := annotated(capture, it, None, place / name))}:
+    if found := {
+        name: tree for name, it in buffers if (tree := annotated_tensor(capture, it, None, place / name))
+    }:
         extra["annotated"] = found
     for prefix, module in parts.modules:
         if _hides_dropout_state(module):

@@ -12,6 +12,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from ...introspect import instance_dict
 from ...snapshot import LITERALS, literal_of, parse_literal
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
@@ -20,6 +21,7 @@ from ..reach import NAMESPACES
 from ..walks import Adapter, Build, Capture, Restore, is_atom, type_name, unsupported
 from .classes import ClassName, class_name, find_class, undefined
 from .containers import capture_slots, may_fill, plan_slots
+from .tensors import annotated
 
 
 def _is_record(cls: type) -> bool:
@@ -101,7 +103,8 @@ def _is_named_tuple(cls: type) -> bool:
 
 def _capture_named_tuple(capture: Capture, value: tuple[Any, ...], place: Location) -> Tree:
     trees = capture_slots(capture, value, enumerate(value), place)
-    return Tagged("namedtuple", tuple(trees), class_name(type(value)))
+    tree = Tagged("namedtuple", tuple(trees), class_name(type(value)))
+    return annotated(capture, instance_dict(value) or {}, tree, place)
 
 
 def find_named_tuple(restore: Restore, name: ClassName, width: int, live: object, place: Location) -> Any:

@@ -131,12 +131,17 @@ def _accepts(value: object) -> bool:
 
 def _capture(capture: Capture, array: Array, place: Location) -> Tree:
     tree = _capture_bare(capture, array, place)
-    return annotated(capture, array, tree, place) if isinstance(array, torch.Tensor) else tree
+    return annotated_tensor(capture, array, tree, place) if isinstance(array, torch.Tensor) else tree
 
 
-def annotated(capture: Capture, tensor: torch.Tensor, tree: Tree, place: Location) -> Tree:
+def annotated_tensor(capture: Capture, tensor: torch.Tensor, tree: Tree, place: Location) -> Tree:
     """The tree with the attributes on the tensor. Those on a tensor of set-up are watched like any others."""
-    if (held := attributes_on(tensor)) and capture.is_dump and not capture.setup.label(id(tensor)):
+    held = attributes_on(tensor)
+    return annotated(capture, held, tree, place) if held and not capture.setup.label(id(tensor)) else tree
+
+
+def annotated(capture: Capture, held: dict[str, Any], tree: Tree, place: Location) -> Tree:
+    if held and capture.is_dump:
         try:
             return Tagged("annotated", tree, capture.tree(held, place._replace(top=False, ordinary=True)))
         except UnsupportedValueError as error:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import UnsupportedStateError, UsageError
-from ...introspect import CONTAINERS, Node, contents, walk
+from ...introspect import CONTAINERS, Node, contents, is_foreign_array, walk
 from ...snapshot.tree import Tagged, Tree
 from ..coverage import is_within
 from ..destinations import ARRAYS
@@ -70,7 +70,7 @@ def capture_changes(
                 if not isinstance(error, RecursionError)
                 else f"{place} is nested too deeply."
             )
-            harmless = holder.is_harmless(slot) or _is_harmless(holder.now(slot), watched.scope)
+            harmless = holder.is_harmless(slot) or _is_harmless(watched, slot)
             harmless = harmless or is_beside_hook(baseline.objects, f"{watched.label}.{slot}")
             unsaved.append(
                 Unsaved((watched.label, slot), place, type(holder.value), None if harmless else reason)
@@ -171,9 +171,14 @@ def _size(value: Any) -> int:
     )
 
 
-def _is_harmless(value: Any, scope: Scope) -> bool:
+def _is_harmless(watched: Watched, slot: str) -> bool:
     """An activation of the last forward pass, a lock or a log, or a file that a dataset has opened."""
-    if is_plumbing(value) or (scope is Scope.DATA and (isinstance(value, IOBase) or is_handle(value))):
+    value = watched.holder.now(slot)
+    if is_foreign_array(value) and not watched.holder.was_empty(slot):
+        return False
+    if is_plumbing(value) or (
+        watched.scope is Scope.DATA and (isinstance(value, IOBase) or is_handle(value))
+    ):
         return True
     insides = () if callable(value) else _insides(value, 3)
     return any(isinstance(it, torch.Tensor) and it.grad_fn is not None for it in insides)

@@ -25,7 +25,7 @@ from ..adapters.object_arrays import capture_items
 from ..adapters.tensors import plan_kept
 from ..location import Location
 from ..walks import Build, Capture, Restore, UnsupportedValueError, is_atom, is_kind, unsupported
-from .marks import Mark, bits_mark, form_of, place_mark
+from .marks import Mark, bits_mark, form_of
 
 WHOLE = ""
 DELETED = Tagged("deleted", None)
@@ -41,6 +41,9 @@ class Holder:
 
     def now(self, slot: str) -> Any:
         return self.value
+
+    def was_empty(self, slot: str) -> bool:
+        return False
 
     def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
         return capture.tree(self.value, place._replace(top=True))
@@ -81,6 +84,9 @@ class AttributeHolder(Holder):
 
     def now(self, slot: str) -> Any:
         return self.read().get(slot, ABSENT)
+
+    def was_empty(self, slot: str) -> bool:
+        return self.before.get(slot) is None
 
     def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
         if slot == "__class__":
@@ -164,20 +170,6 @@ class ObjectsHolder(ItemHolder):
 
     def plan(self, restore: Restore, slot: str, saved: Tree, place: Location) -> None:
         restore.plan(saved, self.value, place._replace(top=True))
-
-
-class TupleHolder(Holder):
-    """A long tuple, whose items have no holders. A load could not put others in their places."""
-
-    def __init__(self, value: Any, mark: Mark) -> None:
-        super().__init__(value)
-        self._mark, self._marked = mark, mark(value)
-
-    def changed(self) -> Collection[str]:
-        return () if self._mark(self.value) == self._marked else (WHOLE,)
-
-    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
-        raise UnsupportedValueError("A load cannot change the items of so long a tuple. Keep them in a list.")
 
 
 class MemberHolder(Holder):
@@ -268,17 +260,24 @@ class AdaptedHolder(Holder):
 
 
 class OpaqueHolder(Holder):
-    """An iterator, an open file or the like, of which no more can be known than that it has moved."""
+    """An iterator, an open file or a data frame, of which no more can be known than that it has changed."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, mark: Mark) -> None:
         super().__init__(value)
-        self._marked = place_mark(value)
+        self._mark, self._marked = mark, mark(value)
 
     def changed(self) -> Collection[str]:
-        return () if place_mark(self.value) == self._marked else (WHOLE,)
+        return () if self._mark(self.value) == self._marked else (WHOLE,)
 
     def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
         raise unsupported(place, f"of type {type(self.value).__qualname__}")
+
+
+class TupleHolder(OpaqueHolder):
+    """A long tuple, whose items have no holders. A load could not put others in their places."""
+
+    def capture(self, capture: Capture, slot: str, place: Location) -> Tree:
+        raise UnsupportedValueError("A load cannot change the items of so long a tuple. Keep them in a list.")
 
 
 def is_same(one: Any, other: Any) -> bool:

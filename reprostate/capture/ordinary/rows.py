@@ -18,12 +18,12 @@ from .holders import ItemHolder
 
 class LongContainer:
     def __init__(self, holder: ItemHolder) -> None:
-        self.holder = holder
+        self._holder = holder
         self._rows: Rows | None = None
 
     def rows(self, walk: Walk) -> Rows:
         if self._rows is None:
-            values = self.holder.first_values
+            values = self._holder.first_values
             parts = list(chain(values, *(it for it in values if issubclass(type(it), tuple))))
             kinds = _kinds_of_rows(walk, parts)
             distinct = {id(it): it for it in parts if type(it) in kinds and not is_view(it)}

@@ -6,7 +6,7 @@ if it is registered after that, or is dumped before: a program with no steps tra
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from typing import NamedTuple
 from ...errors import caution
 from ...snapshot.tree import Tagged, Tree
 from ..location import Location
+from ..origins import Rows
 from ..views import capture_views, span_of
 from ..walks import SAME_SET_UP, Capture, Restore, Walk, type_name, unsupported
 from .changes import Slot, Unsaved, capture_changes, changed_slots, graft_changes, location, plan_changes
 from .holders import WHOLE, AdaptedHolder
 from .hooks import TensorHolder
-from .rows import LongContainer
 from .skipping import is_skipped, skip_advice
 from .survey import Baseline, survey
 
@@ -128,21 +128,21 @@ class SetUp:
         for name, entry in self._current(capture):
             entry.is_final = True
             _require_within_reach(name, entry)
-        self._lend_rows(capture, lambda name, label, it: it.holder.changed())
+        capture.origins.rows = {key: rows for key, rows, _ in self._rows(capture, self._entries)}
 
     def before_load(self, restore: Restore, changes: Mapping[str, dict[str, Tagged]]) -> None:
-        """`changes` are those that it restores, by name. The rows of other containers are not written."""
+        """`changes` are those that it restores, by name. The rows of other objects are left alone."""
         saved = {(name, *change.extra) for name, found in changes.items() for change in found.values()}
-        self._lend_rows(restore, lambda name, label, it: (name, label, WHOLE) in saved)
+        found = list(self._rows(restore, changes))
+        restore.origins.rows = {key: rows for key, rows, _ in found}
+        restore.origins.untouched = {key for key, _, slot in found if slot not in saved}
 
-    def _lend_rows(self, walk: Walk, is_saved: Callable[[str, str, LongContainer], object]) -> None:
-        # With their count in the label, the rows of another dataset are not taken for them.
-        walk.origins.rows = {
-            f"{len(rows.members)} rows of {name}{label}": rows
-            for name, entry in sorted(self._entries.items())
-            for label, container in entry.baseline.long.items()
-            if (rows := container.rows(walk)).members and is_saved(name, label, container)
-        }
+    def _rows(self, walk: Walk, names: Iterable[str]) -> Iterator[tuple[str, Rows, tuple[str, str, str]]]:
+        for name in sorted(names):
+            for label, container in self._entries[name].baseline.long.items():
+                if (rows := container.rows(walk)).members:
+                    # With their count in the label, the rows of another dataset are not taken for them.
+                    yield f"{len(rows.members)} rows of {name}{label}", rows, (name, label, WHOLE)
 
     def plain_changes(self, capture: Capture, name: str) -> dict[str, Tagged]:
         return capture_changes(capture, name, self._entries[name].baseline, plain_only=True)[0]

@@ -22,11 +22,14 @@ from ...introspect import (
     Node,
     SkimBudget,
     attributes,
+    instance_dict,
+    is_foreign_array,
     is_freed,
     is_users_class,
     is_users_file,
     items,
     named,
+    skim_foreign,
     walk,
 )
 from ...seeds import GLOBAL_GENERATORS
@@ -42,7 +45,7 @@ from . import holders
 from .closures import FunctionHolder, remembered_by
 from .holders import Holder
 from .hooks import HookHolder, TensorHolder, by_name, hooks_of
-from .marks import Mark, bits_mark, module_mark, sampled_mark, skimmed_mark
+from .marks import Mark, bits_mark, module_mark, place_mark, sampled_mark, skimmed_mark
 from .modules import ModuleHolder, has_tensors
 from .rows import LongContainer
 from .skipping import is_skipped
@@ -127,6 +130,8 @@ class _Surveyor:
             return self._code(node, scope)
         adapter = self._capture.adapter_for(value)
         kind = adapter.kind if adapter else None
+        if kind == "namedtuple" and scope is not Scope.SAVED and instance_dict(value) is not None:
+            return [*self._container(node, scope), *self._attributes(node, scope, _nothing)]
         if kind in ("container", "namedtuple"):
             return self._container(node, scope)
         if kind == "objects":
@@ -249,6 +254,8 @@ class _Surveyor:
 
     def _plain(self, node: Node, scope: Scope) -> Iterable[Edge]:
         value, scope = node.value, self._below(node, scope)
+        if node.parent and is_foreign_array(value) and self._skims.reserve_foreign(value):
+            self._watch(node, scope, holders.OpaqueHolder(value, skim_foreign))
         is_known = is_users_class(type(value)) or issubclass(type(value), Dataset) or callable(value)
         if scope is not Scope.PLAIN and not is_known and is_handle(value):
             return ()
@@ -278,7 +285,7 @@ class _Surveyor:
 
     def _opaque(self, node: Node, scope: Scope) -> None:
         if not is_out_of_reach(node.value):
-            self._watch(node, scope, holders.OpaqueHolder(node.value))
+            self._watch(node, scope, holders.OpaqueHolder(node.value, place_mark))
         elif scope is Scope.PLAIN:
             self.baseline.out_of_reach.append(Watched(Holder(node.value), node.path, _keys(node), scope))
 

@@ -122,11 +122,11 @@ class ArrayNote(Note):
         self._array, self._copy = array, array.copy() if keep else None
         self._some = self._samples()
         self.hidden = array.nbytes if whole and array.nbytes > QUICK else 0
-        self._hash = fingerprint(array) if self.hidden else None
+        self._hash = self._hashed() if self.hidden else None
 
     def changed(self, thorough: bool) -> list[str]:
         same = self._samples() == self._some and not (
-            thorough and self.hidden and fingerprint(self._array) != self._hash
+            thorough and self.hidden and self._hashed() != self._hash
         )
         return [] if same else [WHOLE]
 
@@ -141,18 +141,26 @@ class ArrayNote(Note):
         array = self._array
         return (array if array.nbytes <= QUICK else array.flat[:: array.size // _SAMPLES + 1]).tobytes()
 
+    def _hashed(self) -> int:
+        """Python objects count by their addresses."""
+        array = self._array
+        return fingerprint(np.frombuffer(array.tobytes(), np.uint8) if array.dtype.hasobject else array)
+
 
 class TensorNote(Note):
-    """torch counts the writes to a tensor, except those through NumPy or `.data`, which a copy shows."""
+    """torch counts the writes to a tensor, except those through NumPy or `.data`, which its bits show."""
 
-    def __init__(self, tensor: torch.Tensor, keep: bool) -> None:
+    def __init__(self, tensor: torch.Tensor, keep: bool, whole: bool) -> None:
         self._tensor, self._writes = tensor, writes_to(tensor)
         self._copy = tensor.detach().clone() if keep else None
-        self.hidden = max(tensor.nbytes, QUICK) if keep else 0
+        self._hash = fingerprint(tensor) if whole else None
+        self.hidden = max(tensor.nbytes, QUICK) if keep or whole else 0
 
     def changed(self, thorough: bool) -> list[str]:
         if thorough and self._copy is not None:
             return [] if fingerprint(self._tensor) == fingerprint(self._copy) else [WHOLE]
+        if thorough and self._hash is not None and fingerprint(self._tensor) != self._hash:
+            return [WHOLE]
         return [] if writes_to(self._tensor) == self._writes else [WHOLE]
 
     def put_back(self, slot: str) -> Undo:

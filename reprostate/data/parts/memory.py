@@ -29,12 +29,13 @@ from ...introspect import (
     is_scalar,
     is_users_class,
     is_users_file,
+    items,
     names_in,
     walk,
 )
 from ...live import engine
 from ...seeds import GENERATORS
-from ..randomness.places import is_state, places
+from ..randomness.places import LONG, is_state, places
 from .holders import ABSENT, WHOLE, ArrayNote, ItemsNote, Note, SamplesNote, SlotsNote, TensorNote
 from .states import weight
 
@@ -106,6 +107,9 @@ class Memory:
             self._clocks.append(node)
         elif issubclass(kind, np.ndarray | torch.Tensor):
             self._add(node, self._array_note(value))
+            if kind is np.ndarray and value.dtype == object:
+                self._add(node, self._samples_note(value))
+                return items(list(value.flat)) if value.size <= LONG else ()
         elif issubclass(kind, Iterator) and not is_users_class(kind):
             self.iterators.append(node.path)
         elif kind.__module__ == "multiprocessing.sharedctypes" or _is_ctypes(kind):
@@ -136,10 +140,14 @@ class Memory:
                 keep = len(value) <= min(self._items, self._items if issubclass(kind, list) else _ITEMS)
                 self._items -= keep * len(value) * (len(value) > _LIGHT)
                 yield ItemsNote(value, keep)
-            if self._skims and issubclass(kind, CONTAINERS) and (cost := self._skims.reserve(value)):
-                yield SamplesNote(value, cost)
+            if issubclass(kind, CONTAINERS) and (note := self._samples_note(value)):
+                yield note
             if kind not in CONTAINERS:
                 yield SlotsNote(partial(attributes, value), partial(_put_attribute, object, value))
+
+    def _samples_note(self, container: Any) -> Note | None:
+        cost = self._skims.reserve(container) if self._skims else 0
+        return SamplesNote(container, cost) if cost else None
 
     def _array_note(self, array: Any) -> Note | None:
         if type(array) is np.ndarray and array.flags.writeable:
@@ -152,14 +160,12 @@ class Memory:
         if type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_inference():
             return None
         is_dense = array.layout is torch.strided and not (array.is_nested or array.is_quantized)
-        keep = (
-            is_dense
-            and array.is_cpu
-            and not array.is_shared()
-            and array.nbytes <= min(self._largest, self._copies)
-        )
+        is_own = is_dense and array.is_cpu and not array.is_shared()
+        keep = is_own and array.nbytes <= min(self._largest, self._copies)
+        whole = is_own and not keep and array.nbytes <= self._hashes
         self._copies -= array.nbytes if keep else 0
-        return TensorNote(array, keep)
+        self._hashes -= array.nbytes if whole else 0
+        return TensorNote(array, keep, whole)
 
 
 @contextmanager

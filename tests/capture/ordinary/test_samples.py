@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import reprostate as rs
 from tests.processes import in_child
@@ -36,7 +38,7 @@ KINDS = {
     "ordered": (lambda: OrderedDict(label=0), itemgetter("label"), lambda it: bump(it, "label")),
     "list in a tuple": (lambda: ("a", [0]), lambda it: it[1][0], lambda it: bump(it[1], 0)),
     "array": (lambda: np.zeros(2), itemgetter(1), lambda it: bump(it, 1)),
-    "tensor": (lambda: {"y": torch.zeros(())}, itemgetter("y"), lambda it: it["y"].add_(1)),
+    "tensor": (lambda: {"y": torch.zeros(())}, itemgetter("y"), lambda it: it["y"].data.add_(1)),
     "object": (Record, lambda it: it.label, lambda it: setattr(it, "label", it.label + 1)),
     "dataclass": (Example, lambda it: it.label, lambda it: bump(vars(it), "label")),
 }
@@ -89,11 +91,25 @@ def test_one_changed_row_of_a_large_array_is_saved():
     assert_exact(relabelling(samples, *KINDS["array"][1:]), "train", stops=(2, 4))
 
 
-@pytest.mark.parametrize(("count", "row"), [(500, 101), (3000, ROW)])
-def test_persistent_workers_see_it_from_the_next_epoch(count, row):
-    make, label_of, change = KINDS["dict"]
+def dicts(count):
+    return [{"label": 0} for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("samples", "kind", "row"),
+    [
+        (lambda: dicts(500), KINDS["dict"], 101),
+        (lambda: dicts(3000), KINDS["dict"], ROW),
+        (lambda: np.array(dicts(6)), KINDS["dict"], 3),
+        (lambda: np.array(dicts(3000)), KINDS["dict"], ROW),
+        (lambda: torch.zeros(3000, 200), (None, itemgetter(1), lambda it: bump(it.numpy(), 1)), ROW),
+    ],
+    ids=["list", "long list", "objects", "many objects", "tensor through NumPy"],
+)
+def test_persistent_workers_see_it_from_the_next_epoch(samples, kind, row):
+    _, label_of, change = kind
     options = {"num_workers": 1, "persistent_workers": True}
-    script = relabelling(lambda: [make() for _ in range(count)], label_of, change, row, **options)
+    script = relabelling(samples, label_of, change, row, **options)
 
     def labels():
         step, seen = script(rs.State(1).register), []
@@ -103,7 +119,7 @@ def test_persistent_workers_see_it_from_the_next_epoch(count, row):
         return seen
 
     assert in_child(labels) == [0, 0, 1, 1, 2, 2]
-    assert_exact(script, "train")
+    assert_exact(script, "train", (2, 4))
 
 
 def test_workers_that_miss_it_in_mid_epoch_get_a_warning():
@@ -157,3 +173,58 @@ def test_the_script_changes_a_sample_through_a_list_of_its_own(kind, holder):
         return lambda: (next(batches), change(samples[ROW]), float(label_of(samples[ROW])))
 
     assert_exact(script, "train", stops=(1, 2, 3))
+
+
+def frame():
+    return pd.DataFrame({"path": list("abc"), "label": 0, "weight": 1.0})
+
+
+def images(count):
+    return [Image.new("L", (2, 2)) for _ in range(count)]
+
+
+FOREIGN = {
+    "cell": (frame, lambda data: data.samples.loc.__setitem__((1, "label"), 1)),
+    "column": (frame, lambda data: data.samples.__setitem__("path", "d")),
+    "new frame": (frame, lambda data: setattr(data, "samples", data.samples[::-1])),
+    "series": (lambda: frame()["label"].copy(), lambda data: bump(data.samples, 1)),
+    "image": (lambda: images(3), lambda data: data.samples[1].putpixel((0, 0), 1)),
+    "one of many images": (lambda: images(1100), lambda data: data.samples[ROW].putpixel((0, 0), 1)),
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_a_changed_data_frame_or_image_gets_a_warning(tmp_path, kind):
+    make, change = FOREIGN[kind]
+    state, data = rs.State(1), Data(make(), None)
+    state.register("train", rs.DataLoader(data, 2))
+    with state.step():
+        read = data.samples[1] if isinstance(data.samples, list) else data.samples.iloc[1]
+        assert np.asarray(read).size
+    state.dump(tmp_path)
+    change(data)
+    with pytest.warns(rs.ReprostateWarning, match=r"dataset\.samples.* has changed.*register_adapter"):
+        state.dump(tmp_path)
+
+
+def test_a_frame_or_an_image_that_is_read_on_first_use_gets_none(tmp_path):
+    images(1)[0].save(tmp_path / "a.png")
+    state, data = rs.State(1), Data(None, None)
+    with Image.open(tmp_path / "a.png") as data.image:
+        state.register("train", rs.DataLoader(data, 2))
+        with state.step():
+            data.samples = frame()
+            assert data.image.fp, "the search for changes has decoded it"
+        state.dump(tmp_path / "snapshot")
+
+
+def test_an_adapter_saves_a_data_frame():
+    def script(register):
+        rs.register_adapter(pd.DataFrame, lambda it: it.to_dict("list"), lambda it, saved: it.update(saved))
+        table = frame()
+        batches = register(
+            "train", rs.DataLoader(Data([table], lambda it: it.at[1, "label"], 0), 2)
+        ).forever()
+        return lambda: (next(batches), bump(table.loc, (1, "label")))
+
+    assert_exact(script, "train", (2, 4))

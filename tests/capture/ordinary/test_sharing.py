@@ -1,6 +1,8 @@
 """An object of set-up stays one object, wherever training or the script holds it."""
 
 import random
+from collections import namedtuple
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -156,3 +158,62 @@ def test_a_load_does_not_write_through_rows_that_are_views(tmp_path):
                     memory.pop()
                 state.dump(tmp_path)
     assert np.array_equal(memory, data[:1099]) and data.ravel().tolist() == list(range(2000))
+
+
+@pytest.mark.parametrize("count", [3, 1100], ids=["short", "long"])
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_buffer_holds_rows_of_a_long_attribute_that_has_not_changed_yet(kind, count):
+    def script(register):
+        pool = register("owner", Thing(pool=[kind([0]) for _ in range(1100)])).pool
+        memory = register("memory", [])
+
+        def step():
+            memory[-1][0] += 1
+            return pool[count - 1]
+
+        return lambda: step() if memory else memory.extend(pool[:count])
+
+    assert_exact(script, forget="memory", stops=(1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: [(base, row) for base in [np.zeros((1100, 2))] for row in base],
+        lambda: [(base, torch.from_numpy(base)) for base in (np.zeros(2) for _ in range(1100))],
+    ],
+    ids=["rows", "from_numpy"],
+)
+def test_a_view_and_its_base_are_in_one_long_buffer(rows):
+    def script(register):
+        memory = register("memory", [])
+
+        def step():
+            memory.extend(() if memory else rows())
+            memory[7][0][...] += 1
+            return memory[7]
+
+        return step
+
+    assert_exact(script, forget="memory", stops=(1, 3))
+
+
+class Transition(namedtuple("Transition", "time")):
+    priority = 0
+
+
+@pytest.mark.parametrize("count", [1, 1100], ids=["short", "long"])
+def test_a_named_tuple_keeps_its_attributes_and_a_time_its_fold(count):
+    def script(register):
+        owner = register("owner", Thing(first=Transition(None), memory=[]))
+
+        def step():
+            if not owner.memory:
+                owner.memory += (Transition(datetime(2020, 11, 1, 1, 30, fold=1)) for _ in range(count))
+            owner.first.priority += 1
+            owner.memory[-1].priority += 2
+            return owner.first.priority, owner.memory[-1].priority, owner.memory[0].time.fold
+
+        return step
+
+    assert_exact(script, forget="owner", stops=(1, 3))

@@ -3,13 +3,17 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test gpu cluster lint
+.PHONY: demo test gpu cluster lint pytest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: lint
-	$(BIN)/pytest -n 2 -q
+test: $(VENV)/.test
+	$(MAKE) -j2 lint pytest
+
+# Many tests wait for a child or a disk, so two cores have room for three.
+pytest: $(VENV)/.test
+	$(BIN)/pytest -n 3 --dist worksteal -q
 
 # Installs nothing, so that it runs on a node with no network, and with the torch that is there. See docs/gpu.md.
 gpu:

@@ -3,6 +3,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The installs below compile nothing ahead, so Python has to keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test gpu cluster lint pytest
 
 demo: $(VENV)/.demo
@@ -37,12 +40,14 @@ lint: $(VENV)/.test
 # torch goes in first and pinned, so that no other package chooses its build.
 $(VENV)/.demo: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e '.[demo]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)'
+	$(BIN)/pip install -q --no-compile -e '.[demo]'
 	touch $@
 
-# nauka's metadata is refused by pip's current resolver.
+# uv installs these 200 packages in a tenth of pip's time. nauka's metadata is refused by pip's current resolver.
 $(VENV)/.test: $(VENV)/.demo
-	$(BIN)/pip install -q -e '.[test,plot,s3,tensorboard,wandb,mlflow,lightning,transformers,accelerate]'
+	$(BIN)/pip install -q uv
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install -q --python $(BIN)/python \
+		-e '.[test,plot,s3,tensorboard,wandb,mlflow,lightning,transformers,accelerate]'
 	$(BIN)/pip install -q --no-deps --use-deprecated=legacy-resolver nauka==0.0.15
 	touch $@

@@ -6,17 +6,13 @@ BIN := $(VENV)/bin
 # The installs below compile nothing ahead, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu cluster lint pytest
+.PHONY: demo test gpu cluster lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test
-	$(MAKE) -j2 lint pytest
-
-# Many tests wait for a child or a disk, so two cores have room for three.
-pytest: $(VENV)/.test
-	$(BIN)/pytest -n 3 --dist worksteal -q
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 # Installs nothing, so that it runs on a node with no network, and with the torch that is there. See docs/gpu.md.
 gpu:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
+from ..parts.finding import dataset_parts
+from ..parts.shared import unshared
 from ..randomness.seeder import Seeder
 from .history import HistoryCheck
 from .set_epoch import EpochSetter
@@ -61,7 +63,9 @@ class Fetcher:
         if get_worker_info() is None:
             self.enter(task.lap)
         while self.lap < task.lap:  # a persistent worker, which may have had no task in some lap
-            self.enter(self.lap + 1)
+            listening = dataset_parts({"dataset": self.dataset}) if self._epochs.listens else {}
+            with unshared(listening):  # the main process has made this call on the shared tensors
+                self.enter(self.lap + 1)
         if self._batched and self._collate is default_collate:
             batch = _rows(self.dataset, task.indices)
             if batch is not None:

@@ -16,6 +16,7 @@ from ...seeds.batch import seed_for_batch, set_aside, set_initial_seed
 from ..fetching.fetcher import Fetched
 from ..fetching.set_epoch import set_epoch
 from ..parts.finding import iterators, lasting, parts
+from ..parts.shared import SharedEpochs
 from ..parts.states import PartStates, is_stateful, weight
 from ..parts.steering import Steering
 from ..randomness.seeder import Seeder
@@ -53,8 +54,11 @@ class StreamReader:
         self._steering, self._worker = steering, 0
         self._apart: set[str] = set()  # generators that worker_init_fn seeded
         self._samples: Iterator[Any] | None = None
+        self._epochs = SharedEpochs(self.dataset)
+        self._epochs_left: dict[str, Any] = {}  # as the last read left them
 
     def start_worker(self, init: Callable[[], None], worker: int) -> None:
+        self._epochs.detach()
         self.seeder.forget(put_back=False)
         before = _fingerprints(self.seeder.search.generators)
         init()
@@ -75,6 +79,11 @@ class StreamReader:
         batch = self._step()
         return Fetched(batch, tuple(self.seeder.notes), self._mark)
 
+    def rewind_epochs(self, mark: StreamMark) -> None:
+        """Undo what reading has done to the shared epoch numbers since the lap of `mark` began."""
+        self._epochs.replace(self._epochs_left, mark.get("first_epochs", {}))
+        self._epochs_left = {}
+
     def _begin(self, lap: int, mark: StreamMark) -> None:
         self._lap, self._mark, self._samples = lap, mark, None
         self.seeder.newcomers()
@@ -83,7 +92,9 @@ class StreamReader:
             self._steering.rewind()
             self._steering.repeat(range(mark["count"] if self._can_resume(mark) else 0))
         if mark["count"] and not mark["done"] and not self._can_resume(mark):
-            self._mark = FRESH | {key: mark[key] for key in ("start", "widths") if key in mark}
+            self._mark = FRESH | {
+                key: mark[key] for key in ("start", "first_epochs", "widths") if key in mark
+            }
             while self._mark["count"] < mark["count"] and not self._mark["done"]:
                 self._step()
             if self._mark["done"] or self._mark["checksum"] != mark["checksum"]:
@@ -182,7 +193,8 @@ class StreamReader:
         watched = {path: g for path, g in self.seeder.generators().items() if path in once} if once else {}
         before = _fingerprints(watched)
         samples += islice(self._samples, width - len(samples))
-        mark: StreamMark = {"now": None}
+        self._epochs_left = self._epochs.get()
+        mark: StreamMark = {"now": None} | ({"epochs": self._epochs_left} if self._epochs_left else {})
         mark["drawn_once"] = [path for path, after in _fingerprints(watched).items() if after == before[path]]
         if len(samples) < width:
             mark |= {"done": True, "end": huggingface.between_laps(self._states.get())}
@@ -197,12 +209,14 @@ class StreamReader:
         mark = self._mark
         if mark["count"]:
             set_epoch("dataset", self.dataset, self._lap)
+            self._epochs.set(mark.get("epochs", {}))
             self.dataset.load_state_dict(deepcopy(mark["now"]))
             self._steering.repeat(range(mark["count"], mark["count"] + 1))
             self._samples = iter(self.dataset)
             return [], mark["drawn_once"]
         if mark["start"] is not None:
             self._states.set(mark["start"])
+        self._epochs.set(mark.get("first_epochs", {}))
         set_epoch("dataset", self.dataset, self._lap)
         huggingface.forget_loaded_state(self.seeder.search)
         before = _fingerprints(self.seeder.generators())

@@ -9,6 +9,7 @@ from ...errors import warn
 from ..fetching.fetcher import Fetched
 from ..parts.claims import ReplayedParts
 from ..parts.finding import parts
+from ..parts.shared import SharedEpochs
 from ..parts.states import PartStates, is_stateful
 from ..parts.steering import Steering
 from ..randomness.seeder import origins
@@ -22,6 +23,7 @@ class StreamSource(BatchSource):
     """The place is whose turn it is, and each worker's mark as of its last batch that the loop received.
 
     A mark's "start" is what the dataset remembered when the lap began, if it came from an earlier lap.
+    Its "first_epochs" and "epochs" are the dataset's `SharedEpochs`, if it has any, then and after the batch.
     """
 
     restartable = False
@@ -34,6 +36,7 @@ class StreamSource(BatchSource):
         self._origins = origins({"dataset": spec.dataset})
         self._marks = [FRESH] * (spec.num_workers or 1)
         self._turn = 0
+        self._reader: StreamReader | None = None
         self._ends: dict[int, StreamMark] = {}  # of workers that ran out after the last batch received
 
     def head(self, *, peeking: bool = False) -> Fetched | None:
@@ -60,12 +63,13 @@ class StreamSource(BatchSource):
         marks = [self._ends.get(worker, mark) for worker, mark in enumerate(self._marks)]
         if not all(mark["done"] for mark in marks):  # cut short, and its state may say to go on from there
             self._rewind()
+            self._take_epochs(marks[0])
             self._steering.repeat(range(self.taken + 2))
             self._marks = [FRESH | {"start": None if self._states else m["start"]} for m in marks]
-        elif self.spec.persistent_workers:
-            self._marks = [FRESH | {"start": mark["end"]} for mark in marks]
         else:
-            self._marks = [FRESH] * len(marks)
+            self._take_epochs(marks[0])
+            lasts = self.spec.persistent_workers
+            self._marks = [FRESH | {"start": mark["end"] if lasts else None} for mark in marks]
         self._turn, self._steering.history = 0, []
         self._steering.settle()
         super().next_lap()
@@ -110,6 +114,7 @@ class StreamSource(BatchSource):
         self._marks, self._turn = deepcopy(saved["marks"]), saved["turn"]
         if saved["origins"] is not None:
             self._origins = dict(saved["origins"])
+        SharedEpochs(self.spec.dataset).set(self._marks[0].get("first_epochs", {}))
         if self._states and not self.taken:
             self._states.set(self._marks[0]["start"])
         elif self._states and self._marks[0]["done"]:
@@ -132,12 +137,21 @@ class StreamSource(BatchSource):
         self._ends = {}
 
     def _current_marks(self) -> list[StreamMark]:
-        """Without workers, a lap starts from the script's own dataset."""
-        if self._states and not self.taken:
-            return [FRESH | {"start": between_laps(self._states.get())}]
-        return self._marks
+        """A lap starts from the script's shared epoch numbers and, without workers, from its own dataset."""
+        if self.taken:
+            return self._marks
+        marks = [FRESH | {"start": between_laps(self._states.get())}] if self._states else self._marks
+        epochs = SharedEpochs(self.spec.dataset).get()
+        return [mark | {"first_epochs": epochs} for mark in marks] if epochs else marks
+
+    def _take_epochs(self, mark: StreamMark) -> None:
+        """Give the script's dataset the shared epoch numbers that a lap has reached."""
+        if "epochs" in mark:
+            SharedEpochs(self.spec.dataset).replace(mark.get("first_epochs", {}), mark["epochs"])
 
     def _rewind(self) -> None:
+        if self._states and self._reader:
+            self._reader.rewind_epochs(self._marks[0])
         if self._states and self._marks[0]["start"] is not None and (self.taken or self._ahead):
             self._states.set(self._marks[0]["start"])
         self.close()

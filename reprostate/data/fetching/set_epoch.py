@@ -11,7 +11,7 @@ from ..parts.claims import LastCall
 from ..parts.finding import dataset_parts
 from ..parts.memory import Memory, preserved, undone
 from ..parts.probes import SequenceProbes
-from ..parts.states import PartStates
+from ..parts.states import PartStates, is_epoch_name
 from ..randomness.seeder import Seeder
 from ..spec import OutOfReach
 
@@ -152,7 +152,7 @@ class EpochSetter:
             for path in probes.changed_in_place()
             if path not in states.original
         )
-        changed = {k: v for k, v in states.get().items() if not (k.endswith("epoch") and type(v) is int)}
+        changed = {k: v for k, v in states.get().items() if not (is_epoch_name(k) and type(v) is int)}
         self._before = known | {key: states.original[key] for key in changed if key in states.original}
         self._after = known | changed
         now = _numbers(parts)
@@ -172,7 +172,7 @@ def _numbers(parts: dict[str, Any]) -> dict[str, Any]:
         f"{path}.{name}": value
         for path, part in parts.items()
         for name, value in (instance_dict(part) or {}).items()
-        if name.endswith("epoch") and is_scalar(value)
+        if is_epoch_name(name) and is_scalar(value)
     }
 
 

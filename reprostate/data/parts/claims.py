@@ -7,7 +7,7 @@ from ...introspect import instance_dict
 from ...seeds import GENERATORS
 from .holders import WHOLE
 from .memory import Change, Memory
-from .states import is_saved_attribute, is_stateful
+from .states import is_epoch_name, is_saved_attribute, is_stateful
 
 
 class ReplayedParts:
@@ -36,7 +36,7 @@ class LastCall:
         changes = [change for change in changes if not change.in_code]
         self._paths = {(id(it.owner), it.slot): it.path for it in changes if id(it.owner) in ids}
         self.made = any(
-            it.path not in saved and not it.slot.endswith("epoch") for it in changes if id(it.owner) in ids
+            it.path not in saved and not is_epoch_name(it.slot) for it in changes if id(it.owner) in ids
         )
         for key in saved:
             path, _, name = key.rpartition(".")

@@ -8,7 +8,7 @@ import torch
 
 from ...introspect import instance_dict
 from .finding import dataset_parts, parts
-from .states import is_saved_attribute
+from .states import is_epoch_name, is_saved_attribute
 
 
 class SharedEpochs:
@@ -22,7 +22,7 @@ class SharedEpochs:
         self._places = {
             key: (part, name)
             for key, part, name in _shared(dataset_parts({"dataset": dataset}) | parts("dataset", dataset))
-            if name.endswith("epoch") and vars(part)[name].numel() == 1
+            if is_epoch_name(name) and vars(part)[name].numel() == 1
         }
 
     def detach(self) -> None:

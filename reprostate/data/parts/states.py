@@ -18,6 +18,11 @@ def is_stateful(target: Any) -> bool:
     return all(callable(getattr(target, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def is_epoch_name(name: str) -> bool:
+    """Whether an attribute of this name, or at this path, is taken to hold an epoch number."""
+    return name.endswith("epoch")
+
+
 def weight(value: Any, limit: float) -> float:
     """How many values plain data holds, counted until `limit` is passed. Infinite for anything else."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
